@@ -1,0 +1,1 @@
+"""The `hf-lmtools` command: parse, call, print."""

@@ -1,0 +1,44 @@
+"""The entry point."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Sequence
+
+import transformers
+from jsonargparse import ArgumentParser
+
+from . import generate, quickstart, train
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="hf-lmtools", description="Gives a frozen English LLM a translator's languages.")
+    commands = parser.add_subcommands(dest="command")
+    training = ArgumentParser(description="Trains a model.")
+    commands.add_subcommand("train", training, help="train a model")
+    commands.add_subcommand("generate", generate.parser(), help="answer texts through a bridge")
+    commands.add_subcommand("quickstart", train.parser(), help="train a bridge, reload it and try it")
+    training.add_subcommands(dest="model").add_subcommand("xbridge", train.parser(), help="train a bridge")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    transformers.logging.disable_progress_bar()  # a bar for every file loaded or saved
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("hf_lmtools").setLevel(logging.INFO)
+    args = build_parser().parse_args(argv)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results
+            if args.command == "train":
+                result = train.run(args.train.xbridge)
+            else:
+                result = {"generate": generate, "quickstart": quickstart}[args.command].run(args[args.command])
+    except (ValueError, OSError) as error:
+        print(f"hf-lmtools: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("hf-lmtools: interrupted. The same command resumes a training run.", file=sys.stderr)
+        return 130
+    if result:
+        print(result)
+    return 0

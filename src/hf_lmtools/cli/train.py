@@ -1,0 +1,38 @@
+"""`hf-lmtools train xbridge`."""
+
+import json
+
+from accelerate import PartialState
+from jsonargparse import ArgumentParser, Namespace
+
+from ..training.recipe import Phase, Recipe, WarmStart
+from ..training.run import train_bridge
+
+
+def parser() -> ArgumentParser:
+    parser = ArgumentParser(description="Trains a bridge. Flags override the YAML.")
+    parser.add_argument("--config", action="config", help="a recipe in YAML, such as configs/xbridge/cpu.yaml")
+    parser.add_argument("--languages", nargs="+", type=str, required=True, help="to train on, besides English: de fr")
+    parser.add_class_arguments(Recipe, skip={"languages"})
+    parser.add_argument("--json", action="store_true", help="prints the result as JSON")
+    return parser
+
+
+def recipe_from(args: Namespace) -> Recipe:
+    options = {name: value for name, value in args.as_dict().items() if name not in ("config", "json")}
+    phases = {name: Phase(**options[name]) for name in ("stage1", "stage1_decoder", "stage2", "stage3")}
+    return Recipe(**options | phases | {"warm_start": WarmStart(**options["warm_start"])})
+
+
+def run(args: Namespace) -> str:
+    scores = train_bridge(recipe_from(args)).scores
+    if not PartialState().is_main_process:
+        return ""
+    if args.json:
+        return json.dumps({"output_dir": args.output_dir, "validation": scores})
+    lines = [
+        f"{phase}: " + ", ".join(f"{name} {value:.2f}" for name, value in values.items())
+        for phase, values in scores.items()
+        if values
+    ]
+    return "\n".join([*lines, f"Saved the bridge in {args.output_dir}"])

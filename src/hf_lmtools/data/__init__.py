@@ -1,0 +1,1 @@
+"""Reading users' files, making the sides that they lack, and batching rows."""

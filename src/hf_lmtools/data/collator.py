@@ -1,0 +1,69 @@
+"""Makes batches of rows of text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from .corpus import TASK_COLUMNS, Row
+
+CHECK_BATCH_SIZE = 256
+FRAME_TOKENS = 8  # more than any tokenizer adds around a text
+
+
+@dataclass
+class XBridgeCollator:
+    """Batches rows of `source`, `src_lang`, `english` and, for the decoder side, `target` and `tgt_lang`.
+
+    The last two may be lists. The stock `Trainer` needs `remove_unused_columns=False` to pass such rows on.
+    """
+
+    processor: XBridgeProcessor
+    with_targets: bool = True
+
+    def __call__(self, rows: Sequence[Row], turn: int = 0) -> dict[str, Tensor]:
+        """`turn` picks among a row's several targets."""
+        if missing := [column for column in TASK_COLUMNS if any(column not in row for row in rows)]:
+            raise ValueError(
+                f"A row lacks {missing[0]!r}. Rows need {', '.join(TASK_COLUMNS)}, and the stock Trainer needs "
+                "`remove_unused_columns=False` to keep them."
+            )
+        sources, languages, english = ([row[column] for row in rows] for column in TASK_COLUMNS)
+        targets: dict[str, Any] = {}
+        if self.with_targets and self.processor.use_decoder and any("target" in row for row in rows):
+            targets["text_target"] = [pick(row.get("target"), turn) for row in rows]
+            targets["tgt_lang"] = [pick(row.get("tgt_lang"), turn) for row in rows]
+        return dict(self.processor(sources, languages, english=english, **targets))
+
+    def check(self, rows: Iterable[Row]) -> None:
+        """Raises now what a bad row would raise hours into training.
+
+        A token covers at least a byte, so only long rows, and one for each language, need tokenising.
+        """
+        limits = self.processor.limits
+        prompt_bytes = len(self.processor.prompts[self.processor.task].encode())
+        # The LLM reads the source up to twice, and then the answer.
+        safe_bytes = min(*limits.values(), (limits["llm"] - prompt_bytes) // 3) - FRAME_TOKENS
+        languages_seen, suspects = set(), []
+        for row in rows:
+            targets, codes = (_as_list(row.get(column, [])) for column in ("target", "tgt_lang"))
+            texts, languages = (row.get("source"), row.get("english"), *targets), (row.get("src_lang"), *codes)
+            safe = all(isinstance(text, str) and text.strip() and len(text.encode()) <= safe_bytes for text in texts)
+            if not safe or languages not in languages_seen:
+                languages_seen.add(languages)
+                suspects.append(row)
+        for start in range(0, len(suspects), CHECK_BATCH_SIZE):
+            batch = suspects[start : start + CHECK_BATCH_SIZE]
+            for turn in range(max(len(_as_list(row.get("target"))) for row in batch)):
+                self(batch, turn)
+
+
+def pick(cell: Any, turn: int) -> Any:
+    choices = _as_list(cell)
+    return choices[turn % len(choices)]
+
+
+def _as_list(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]

@@ -1,0 +1,155 @@
+"""Parallel text, and the training rows that are made of it."""
+
+import glob
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from ..models.xbridge.languages import ENGLISH, is_english, match_code, parse_tag
+from .files import TABLE_SUFFIXES, read_lines, read_table
+
+Row = dict[str, Any]
+ENGLISH_COLUMNS = ("english", "text")
+TASK_COLUMNS = ("source", "src_lang", "english")
+TARGET_COLUMNS = ("target", "tgt_lang")
+
+
+@dataclass
+class Corpus:
+    """English sentences and their translations, by language."""
+
+    english: list[str]
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """What the encoder reads."""
+    targets: dict[str, list[str]] = field(default_factory=dict)
+    """What the decoder learns to write: the same texts, unless the sources are machine-made and these are not."""
+
+    def __len__(self) -> int:
+        return len(self.english)
+
+    def select(self, indices: Iterable[int]) -> "Corpus":
+        indices = list(indices)
+
+        def pick(sides: dict[str, list[str]]) -> dict[str, list[str]]:
+            return {language: [texts[index] for index in indices] for language, texts in sides.items()}
+
+        return Corpus([self.english[index] for index in indices], pick(self.sources), pick(self.targets))
+
+    def sample(self, count: int, seed: int) -> "Corpus":
+        return self if count >= len(self) else self.select(random.Random(seed).sample(range(len(self)), count))
+
+    def hold_out(self, count: int, seed: int) -> tuple["Corpus", "Corpus"]:
+        """Splits off `count` sentences. Their repeats leave the training part too."""
+        held = self.sample(count, seed)
+        seen = set(held.english)
+        return self.select(index for index, text in enumerate(self.english) if text not in seen), held
+
+
+class TranslationRows(Dataset):
+    """One row for each sentence and source language. A row lists every target language; epochs take them in turn."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        if not corpus.sources:
+            raise ValueError("The corpus is in English only. Add other languages with `complete_corpus`.")
+        self.corpus = corpus
+
+    def __len__(self) -> int:
+        return len(self.corpus) * len(self.corpus.sources)
+
+    def __getitem__(self, index: int) -> Row:
+        corpus = self.corpus
+        sentence, side = divmod(range(len(self))[index], len(corpus.sources))
+        language = list(corpus.sources)[side]
+        row: Row = {"source": corpus.sources[language][sentence], "src_lang": language}
+        row["english"] = corpus.english[sentence]
+        if targets := [target for target in corpus.targets if target != language]:
+            shift = sentence % len(targets)
+            targets = targets[shift:] + targets[:shift]
+        targets += [language] if language in corpus.targets else []
+        if targets:
+            row |= {"tgt_lang": targets, "target": [corpus.targets[target][sentence] for target in targets]}
+        return row
+
+
+def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
+    """Reads the English side of `data`, and those of `languages` that it has.
+
+    Args:
+        data: the common start of aligned files (`train` for `train.en`, `train.de`), a text file in English, or a
+            table with a column a language: JSONL, CSV, TSV, Parquet or a `datasets.Dataset`.
+        languages: ISO tags or a translator's codes. File endings and column names may be either too.
+    """
+    if isinstance(data, str | Path) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
+        sides = _read_aligned(Path(data), languages)
+    else:
+        table = read_table(data, _names_english)
+        columns = _match_sides(table.columns, languages, table.name, "column")
+        sides = {language: table.texts(column) for language, column in columns.items()}
+    english = sides.pop(ENGLISH)
+    return Corpus(english, sides, dict(sides))
+
+
+def read_task_rows(data: Any, with_targets: bool) -> list[Row]:
+    """Reads a table of requests (`source`, `src_lang`) and answers (`english`, `target`, `tgt_lang`)."""
+    table = read_table(data, lambda column: column.lower() in TASK_COLUMNS)
+    found = {column.lower(): column for column in table.columns}
+    wanted = TASK_COLUMNS + TARGET_COLUMNS * with_targets
+    if missing := [column for column in wanted if column not in found]:
+        raise ValueError(f"{table.name} lacks the column {missing[0]!r}. Task data needs {', '.join(wanted)}.")
+    columns = [table.texts(found[column]) for column in wanted]
+    return [dict(zip(wanted, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _names_english(name: str) -> bool:
+    return name.lower() in ENGLISH_COLUMNS or is_english(name)
+
+
+def _match_sides(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
+    sides = {}
+    for language in (ENGLISH, *languages):
+        found = [name for name in names if name == language]
+        found = found or [name for name in names if match_code(name, (language,)) or _is_name_of(name, language)]
+        if language == ENGLISH:
+            found = found or [name for name in names if _names_english(name)]
+        if len(found) > 1:
+            raise ValueError(f"{where}: the {kind}s {found} all mean {language!r}. Rename or remove all but one.")
+        if found:
+            sides[language] = found[0]
+    if ENGLISH not in sides:
+        raise ValueError(f"{where} has no English {kind} among {list(names)}. Name that one 'en'.")
+    return sides
+
+
+def _is_name_of(name: str, language: str) -> bool:
+    """A column `German` would otherwise be passed over, and machine translations used in its place."""
+    return (tag := parse_tag(language)) is not None and name.lower() == tag.language_name().lower()
+
+
+def _read_aligned(prefix: Path, languages: Sequence[str]) -> dict[str, list[str]]:
+    if prefix.is_file():
+        if parse_tag(prefix.suffix[1:]) and not is_english(prefix.suffix[1:]) and prefix.suffix.lower() != ".txt":
+            raise ValueError(f"{prefix} is not the English side. Pass {prefix.with_suffix('')} to read all sides.")
+        paths = {ENGLISH: prefix}
+    else:
+        files = prefix.parent.glob(f"{glob.escape(prefix.name)}.*")
+        endings = {path.name[len(prefix.name) + 1 :]: path for path in sorted(files)}
+        if not endings:
+            raise FileNotFoundError(f"Found neither a file {prefix} nor files such as {prefix}.en. Check the path.")
+        found = _match_sides(list(endings), languages, f"{prefix}.*", "file ending")
+        paths = {language: endings[ending] for language, ending in found.items()}
+
+    sides = {language: read_lines(path) for language, path in paths.items()}
+    if len({len(lines) for lines in sides.values()}) > 1:
+        sizes = ", ".join(f"{paths[language]} has {len(lines)} lines" for language, lines in sides.items())
+        raise ValueError(f"Aligned files must be equally long, but {sizes}. Give each sentence one line in each.")
+    for number, lines in enumerate(zip(*sides.values(), strict=True), 1):
+        if any(lines) and not all(lines):
+            path = list(paths.values())[lines.index("")]
+            raise ValueError(f"{path}, line {number} is empty. Fill it in, or remove that line from every file.")
+    if not sides[ENGLISH]:
+        raise ValueError(f"{paths[ENGLISH]} is empty. Pass a file with one sentence a line.")
+    return {language: [line for line in lines if line] for language, lines in sides.items()}

@@ -1,0 +1,171 @@
+"""Reads text files and tables into columns of strings, with errors that name the line."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+MAX_TITLE_LINES = 10
+
+
+@dataclass
+class Table:
+    """Rows whose column names are stripped and whose `translation` column, as in WMT, is spread out."""
+
+    name: str
+    rows: list[dict[str, Any]]
+    places: list[str]
+    """Where each row stands, such as `line 3`."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for row in self.rows for column in row))
+
+    def texts(self, column: str) -> list[str]:
+        texts = []
+        for row, place in zip(self.rows, self.places, strict=True):
+            cell = row.get(column)
+            if not isinstance(cell, str | int | float) or cell != cell or not (text := str(cell).strip()):
+                raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
+            texts.append(text)
+        return texts
+
+
+def decode(content: bytes, name: object) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL bytes, as UTF-16 does. Save the file as UTF-8.")
+    return text
+
+
+def split_lines(text: str) -> list[str]:
+    """Unlike `splitlines`, does not split at U+2028 or a form feed, which would make aligned files slip."""
+    return [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]
+
+
+def read_lines(path: Path) -> list[str]:
+    return split_lines(decode(path.read_bytes(), path))
+
+
+def read_table(source: Any, is_known_column: Callable[[str], bool]) -> Table:
+    """Reads a file, a `datasets.Dataset`, a list of rows or a dict of columns.
+
+    In CSV and TSV, the header is the first line with a known column.
+    """
+    if isinstance(source, str | Path):
+        name, records = str(source), _file_records(Path(source), is_known_column)
+    else:
+        name, records = "The data", _numbered_rows(_as_rows(source))
+    table = Table(name, [], [])
+    for place, record in records:
+        if not isinstance(record, Mapping):
+            raise ValueError(f'{name}, {place}: expected a row such as {{"en": "A dog.", "de": "Ein Hund."}}.')
+        nested = record.get("translation")
+        cells = {**record, **nested} if isinstance(nested, Mapping) else record
+        table.rows.append({str(column).strip(): cell for column, cell in cells.items()})
+        table.places.append(place)
+    if not table.rows:
+        raise ValueError(f"{name} has no rows. Pass data with at least one.")
+    return table
+
+
+def _as_rows(source: Any) -> Iterable[Any]:
+    if not isinstance(source, Mapping):
+        return source
+    if any(hasattr(value, "column_names") for value in source.values()):
+        raise ValueError(f"The data has the splits {', '.join(source)}. Pass one of them.")
+    if len(sizes := {column: len(cells) for column, cells in source.items()}) and len(set(sizes.values())) > 1:
+        raise ValueError(f"The columns differ in length: {sizes}. Give each one text a row.")
+    return (dict(zip(source, cells, strict=True)) for cells in zip(*source.values(), strict=True))
+
+
+def _numbered_rows(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _file_records(path: Path, is_known_column: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    suffix = path.suffix.lower()
+    if suffix not in TABLE_SUFFIXES:
+        raise ValueError(f"{path} is of no known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
+    if suffix == ".parquet":
+        from datasets import Dataset  # takes a second to import
+
+        return _numbered_rows(Dataset.from_parquet(str(path)))
+    text = decode(path.read_bytes(), path)
+    if suffix in (".jsonl", ".json"):
+        return _json_records(text, path)
+    return _delimited_records(text, path, is_known_column)
+
+
+def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    number = 1
+    try:
+        if text.lstrip().startswith("["):
+            yield from _numbered_rows(json.loads(text))
+            return
+        for number, line in enumerate(split_lines(text), 1):
+            if line:
+                yield f"line {number}", json.loads(line)
+    except json.JSONDecodeError as error:
+        line_number = number + error.lineno - 1
+        raise ValueError(f"{path}, line {line_number}: {error.msg}. Write one JSON object a line.") from None
+
+
+def _delimited_records(text: str, path: Path, is_known_column: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    lines = list(io.StringIO(text, newline=None))
+    start, delimiter = _find_header(lines, path, is_known_column)
+    cell_rows = _tsv_rows(lines[start:]) if delimiter == "\t" else _csv_rows(lines[start:], delimiter, path, start)
+    header = [cell.strip() for cell in next(cell_rows)[1]]
+    if repeated := [column for column in header if column and header.count(column) > 1]:
+        raise ValueError(f"{path}, line {start + 1}: two columns are named {repeated[0]!r}. Rename or remove one.")
+    while not header[-1]:
+        header.pop()
+    for number, cells in cell_rows:
+        if "".join(cells[len(header) :]).strip():
+            raise ValueError(
+                f"{path}, line {start + number}: {len(cells)} cells under {len(header)} headers. "
+                f"A text holds {delimiter!r}: remove it or, in CSV, put the text in double quotes."
+            )
+        if "".join(cells).strip():
+            yield f"line {start + number}", dict(zip(header, cells, strict=False))
+
+
+def _find_header(lines: list[str], path: Path, is_known_column: Callable[[str], bool]) -> tuple[int, str]:
+    for index, line in enumerate(lines[:MAX_TITLE_LINES]):
+        delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=line.count)
+        if any(is_known_column(cell.strip().strip('"').strip()) for cell in line.split(delimiter)):
+            return index, delimiter
+    raise ValueError(f"{path} has no header that names an English column. Add a first line such as `en,de`.")
+
+
+def _csv_rows(lines: list[str], delimiter: str, path: Path, start: int) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {start + reader.line_num}: {error}. Check the double quotes.") from None
+
+
+def _tsv_rows(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """Takes quotes as text, since a lone one would swallow the next rows, unless all are as spreadsheets write them."""
+    try:
+        rows = list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error:
+        rows = []
+    if any("\t" in cell for row in rows for cell in row):  # a quotation that runs over several rows
+        rows = []
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
+        written = io.StringIO()
+        csv.writer(written, delimiter="\t", lineterminator="\n", quoting=quoting).writerows(rows)
+        if written.getvalue().rstrip("\n") == "".join(lines).rstrip("\n"):
+            return enumerate(rows, 1)
+    return enumerate((line.rstrip("\n").split("\t") for line in lines), 1)

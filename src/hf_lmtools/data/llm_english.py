@@ -1,0 +1,74 @@
+"""Has the LLM write English sentences to train on, for those who bring no data."""
+
+import random
+import re
+from functools import partial
+
+import torch
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..models.xbridge.vocabularies import Vocabulary
+from ..nn.checksum import weight_checksum
+from ..nn.ragged import pad_ids
+from .cache import cached_texts
+
+TEXTS_PER_BATCH = 96
+TOKENS_PER_TEXT = 64
+SENTENCE = re.compile(r"[A-Z][A-Za-z0-9 ,'-]{14,110}[.?!]")
+SENTENCE_BREAK = re.compile(r"(?<=[.?!])\s+|\n")
+
+SUBJECTS = (
+    "I", "We", "My mother", "My friend", "The man", "A woman", "The children", "Our teacher", "The doctor", "A girl",
+    "The old farmer", "Two boys", "His wife", "Her brother", "The dog", "People", "You", "The students", "She", "He",
+)  # fmt: skip
+TOPICS = (
+    "breakfast", "a train journey", "the weather", "school", "a birthday", "the market", "a garden", "football",
+    "the sea", "a hospital", "music", "a new job", "the city", "winter", "cooking", "a library", "animals", "money",
+    "a holiday", "the family", "a restaurant", "an old house", "the mountains", "a car", "a film", "clothes",
+    "a letter", "the forest", "an office", "a river", "the police", "a computer", "the night", "a village", "a hotel",
+    "painting", "a bicycle", "the government", "an airport", "shopping", "health", "a wedding", "history", "a park",
+)  # fmt: skip
+# An opening in short sentences, which base and chat models alike carry on in kind.
+OPENING = "Easy English sentences about {topic}. Each is short. Read them aloud.\n\n{subject}"
+
+
+def write_english(llm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, seed: int) -> list[str]:
+    """Returns `count` distinct sentences. They are cached on disk."""
+    writer = (weight_checksum(llm), str(llm.dtype), OPENING, SUBJECTS, TOPICS)
+    seeds = random.Random(seed)
+    sentences: dict[str, None] = {}
+    with tqdm(desc="Writing English", total=count, unit=" sentences") as progress:
+        while (before := len(sentences)) < count:
+            batch_seed = seeds.getrandbits(32)
+            texts = cached_texts((writer, batch_seed), partial(_write_batch, llm, Vocabulary(tokenizer), batch_seed))
+            pieces = (piece.strip() for text in texts for piece in SENTENCE_BREAK.split(text))
+            sentences |= dict.fromkeys(piece for piece in pieces if SENTENCE.fullmatch(piece))
+            if len(sentences) == before:
+                raise ValueError("The LLM writes no usable English sentences. Pass some as `data`.")
+            progress.update(min(count, len(sentences)) - before)
+    return list(sentences)[:count]
+
+
+@torch.inference_mode()
+def _write_batch(llm: PreTrainedModel, vocabulary: Vocabulary, seed: int) -> list[str]:
+    choices = random.Random(seed)
+    subjects = choices.choices(SUBJECTS, k=TEXTS_PER_BATCH)
+    start = vocabulary.tokenizer.bos_token or ""
+    openings = [start + OPENING.format(topic=choices.choice(TOPICS), subject=subject) for subject in subjects]
+    ids, mask = pad_ids([vocabulary.encode_markup(opening) for opening in openings], vocabulary.pad_id, left=True)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        written = llm.generate(
+            input_ids=ids.to(llm.device),
+            attention_mask=mask.to(llm.device),
+            do_sample=True,
+            top_k=40,
+            top_p=1.0,
+            temperature=1.0,
+            min_new_tokens=TOKENS_PER_TEXT,
+            max_new_tokens=TOKENS_PER_TEXT,
+            pad_token_id=vocabulary.pad_id,
+        )
+    endings = vocabulary.decode(written[:, ids.shape[1] :], skip_special_tokens=True)
+    return [subject + ending for subject, ending in zip(subjects, endings, strict=True)]

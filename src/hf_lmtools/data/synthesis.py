@@ -1,0 +1,58 @@
+"""Has the translator make the sides that a corpus lacks."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from tqdm.auto import tqdm
+
+from ..models.xbridge.languages import ENGLISH
+from ..models.xbridge.limits import check_lengths, check_texts
+from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ..models.xbridge.plain_translation import translate_plainly
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..nn.checksum import weight_checksum
+from .cache import cached_texts
+from .corpus import Corpus
+
+SHARD_SENTENCES = 1024  # what an interruption can lose
+
+
+def complete_corpus(
+    corpus: Corpus,
+    languages: Sequence[str],
+    model: XBridgeForConditionalGeneration,
+    processor: XBridgeProcessor,
+    synthetic_sources: bool = False,
+) -> Corpus:
+    """Returns the corpus in all of `languages`. Translations are cached on disk.
+
+    With `synthetic_sources`, the encoder reads machine translations even where the corpus has human ones, as in the
+    paper. Sentences whose translation came out empty or too long for the models are dropped.
+    """
+    missing = [language for language in languages if synthetic_sources or language not in corpus.sources]
+    if not missing:
+        return corpus
+    if model.translator is None:
+        raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
+    vocabulary, limit = processor.translator_vocabulary, processor.limits["translator"]
+    codes = {language: vocabulary.target_code(language) for language in missing}
+    english = check_texts(corpus.english, "english", limit)
+    check_lengths(map(len, vocabulary.sources(english, [ENGLISH] * len(english))), english, "translator", limit)
+
+    translator = (weight_checksum(model.translator), str(model.translator.dtype))
+    made: dict[str, list[str]] = {language: [] for language in missing}
+    with tqdm(desc="Translating", total=len(english) * len(missing), unit=" sentences") as progress:
+        for language, code in codes.items():
+            for start in range(0, len(english), SHARD_SENTENCES):
+                shard = english[start : start + SHARD_SENTENCES]
+                write = partial(translate_plainly, model.translator, vocabulary, shard, ENGLISH, code)
+                made[language] += cached_texts((translator, code, shard), write)
+                progress.update(len(shard))
+
+    usable = set(range(len(english)))
+    for language, texts in made.items():
+        read = processor.encoder_vocabulary.sources(texts, [language] * len(texts))
+        for index, (text, source, target) in enumerate(zip(texts, read, vocabulary.targets(texts), strict=True)):
+            if not text or len(source) > processor.limits["encoder"] or len(target) >= limit:
+                usable.discard(index)
+    return Corpus(english, corpus.sources | made, made | corpus.targets).select(sorted(usable))

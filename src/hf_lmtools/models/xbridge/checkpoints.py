@@ -1,0 +1,218 @@
+"""Building, saving and loading a bridge whose checkpoint names its backbones instead of holding them."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from ...nn.checksum import weight_checksum
+from ...nn.precision import fast_dtype
+from . import backbones
+from .backbones import HUB_OPTIONS, SUB_CONFIGS, Backbone, BackboneRecord
+from .configuration_xbridge import XBridgeConfig
+from .translators import Translator
+
+logger = logging.get_logger("transformers.hf_lmtools")
+
+
+class XBridgePreTrainedModel(PreTrainedModel):
+    """The half of `XBridgeForConditionalGeneration` that looks after its `llm`, `translator` and `encoder`."""
+
+    @classmethod
+    def from_backbones(
+        cls,
+        translator: Backbone | None = None,
+        llm: Backbone | None = None,
+        encoder: Backbone | None = None,
+        *,
+        dtype: torch.dtype | str = "auto",
+        revisions: dict[str, str | None] | None = None,
+        llm_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Builds an untrained bridge.
+
+        Args:
+            translator: a model id, a folder or a loaded model, as are the next two.
+            llm: any causal LM that takes `inputs_embeds`.
+            encoder: reads in place of the translator's encoder. With no translator, answers are in English.
+            dtype: for the backbones that are loaded here. `"auto"` is bf16 where the hardware is fast at it.
+            revisions: Hub revisions by role, such as `{"llm": "main"}`.
+            llm_kwargs: further options for the LLM's `from_pretrained`.
+            options: fields of `XBridgeConfig`, and Hub options such as `token`.
+        """
+        hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        if unknown := options.keys() - {field.name for field in dataclasses.fields(XBridgeConfig)}:
+            raise ValueError(f"Unknown options {sorted(unknown)}. See the fields of `XBridgeConfig`.")
+        if llm is None or (translator is None and encoder is None):
+            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
+        models, records = {}, {}
+        for role, source in {"translator": translator, "encoder": encoder, "llm": llm}.items():
+            if source is not None:
+                load_options = {"dtype": fast_dtype() if dtype == "auto" else dtype, **hub_options}
+                load_options |= {
+                    "revision": (revisions or {}).get(role),
+                    **((llm_kwargs or {}) if role == "llm" else {}),
+                }
+                models[role], record = backbones.adopt(role, source, **load_options)
+                records[role] = dataclasses.asdict(record)
+        options.setdefault("embedding_scale", backbones.embedding_scale(models["llm"]))
+        configs = {SUB_CONFIGS[role]: model.config for role, model in models.items()}
+        return cls(XBridgeConfig(backbones=records, **configs, **options), **models).eval()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | Path,
+        *,
+        llm: Backbone | None = None,
+        translator: Backbone | None = None,
+        encoder: Backbone | None = None,
+        llm_kwargs: dict[str, Any] | None = None,
+        check_weights: bool = True,
+        **kwargs: Any,
+    ) -> Any:
+        """Loads a bridge, and then the backbones that it names.
+
+        Args:
+            llm: where the LLM is now, if it has moved. Likewise `translator` and `encoder`.
+            llm_kwargs: further options for the LLM's `from_pretrained`.
+            check_weights: whether to refuse backbones with other weights than the bridge was trained on.
+            kwargs: as in Transformers. `dtype` applies to the backbones.
+        """
+        dtype, wants_info = kwargs.pop("dtype", None), kwargs.pop("output_loading_info", False)
+        options = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+        options |= (
+            {} if dtype in (None, "auto") else {"dtype": getattr(torch, dtype) if isinstance(dtype, str) else dtype}
+        )
+        model, info = super().from_pretrained(
+            pretrained_model_name_or_path, dtype=torch.float32, output_loading_info=True, **kwargs
+        )
+        if wrong := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
+            raise ValueError(
+                f"The weights in {pretrained_model_name_or_path} do not fit its config, beginning with {wrong[0]!r}. "
+                "Restore the checkpoint's files, and override no field that changes the mappings."
+            )
+        sources = {"llm": llm, "translator": translator, "encoder": encoder}
+        if unused := [
+            role for role, source in sources.items() if source is not None and role not in model.config.backbones
+        ]:
+            raise ValueError(f"This bridge was trained without a separate {unused[0]}. Leave out `{unused[0]}=`.")
+        device = model.encoder_mapping.boundary.device
+        for role in model.config.backbones:
+            role_options = options | ((llm_kwargs or {}) if role == "llm" else {})
+            model._restore_backbone(role, sources[role], check_weights, device, role_options)
+        model._attach_backbones()
+        return (model.eval(), info) if wants_info else model.eval()
+
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        *,
+        bundle_backbones: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Saves the trained parts, and each backbone that its name would not bring back as it is now.
+
+        `bundle_backbones=True` saves all of them, so that the checkpoint loads with nothing else at hand.
+        """
+        if getattr(self, "_hf_peft_config_loaded", False):  # Transformers saves the adapter alone
+            super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
+            return
+        state_dict = self.state_dict() if state_dict is None else state_dict
+        if adapted := next((key for key in state_dict if ".base_layer." in key), None):
+            raise ValueError(
+                f"{adapted.partition('.base_layer')[0]} has an unmerged PEFT adapter. Save through the PeftModel, or "
+                "call `merge_and_unload()` first."
+            )
+        live_records, records = self.config.backbones, {}
+        for role, _ in self.named_backbones():
+            record = self._record(role)
+            record.bundled = record.bundled or bundle_backbones or self._differs_from_its_name(role)
+            if not record.bundled:
+                state_dict = {key: value for key, value in state_dict.items() if not key.startswith(f"{role}.")}
+            records[role] = dataclasses.asdict(record)
+        self.config.backbones = records
+        try:
+            super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
+        finally:
+            self.config.backbones = live_records
+
+    def load_state_dict(self, state_dict: dict[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        """Does not miss the backbones' weights, which Trainer would list on every resume."""
+        result = super().load_state_dict(state_dict, strict=False, assign=assign)
+        result.missing_keys[:] = [key for key in result.missing_keys if key.partition(".")[0] not in SUB_CONFIGS]
+        if strict and (result.missing_keys or result.unexpected_keys):
+            raise RuntimeError(f"The state dict does not fit this bridge: {result}")
+        return result
+
+    def named_backbones(self) -> Iterator[tuple[str, PreTrainedModel]]:
+        return ((role, getattr(self, role)) for role in SUB_CONFIGS if getattr(self, role) is not None)
+
+    def _record(self, role: str) -> BackboneRecord:
+        backbone = getattr(self, role)
+        unnamed = {"name": None, "revision": None, "checksum": None, "dtype": "float32"}
+        record = BackboneRecord(**self.config.backbones.get(role, unnamed))
+        return record if backbone is None else dataclasses.replace(record, dtype=backbones.dtype_name(backbone.dtype))
+
+    def _differs_from_its_name(self, role: str) -> bool:
+        backbone = getattr(self, role)
+        trains = any(parameter.requires_grad for parameter in backbone.parameters())
+        differs = trains or weight_checksum(backbone) != self._record(role).checksum
+        if differs:
+            logger.warning_once(f"The {role} is unfrozen, changed or unnamed, so the checkpoint holds its weights.")
+        return differs
+
+    def _init_backbones(self, given: dict[str, PreTrainedModel]) -> None:
+        """Ends `__init__`. While a checkpoint loads, the backbones that it lacks stay `None`, and cost nothing."""
+        loading = torch.get_default_device().type == "meta"
+        if unknown := given.keys() - SUB_CONFIGS.keys():
+            raise TypeError(f"Unexpected arguments {sorted(unknown)}.")
+        self.llm = self.translator = self.encoder = None
+        for role, name in SUB_CONFIGS.items():
+            record, config = self._record(role), getattr(self.config, name)
+            if role in given:
+                setattr(self, role, given[role])
+            elif config is not None and (record.bundled or not loading):
+                setattr(self, role, backbones.build(role, config, backbones.usable_dtype(record.dtype)))
+        if loading and self.config.has_decoder:  # a shell for the trained weights to load into
+            shell = backbones.build("translator", self.config.translator_config, torch.float32)
+            self.cross_attention = Translator(shell).copy_cross_attention()
+        self.post_init()
+        if not loading:
+            self._attach_backbones()
+
+    def _restore_backbone(
+        self, role: str, source: Backbone | None, check_weights: bool, device: torch.device, options: dict[str, Any]
+    ) -> None:
+        record = self._record(role)
+        if record.bundled and source is None:
+            if "dtype" in options:
+                for parameter in getattr(self, role).parameters():  # `.to` would round the position tables too
+                    parameter.data = parameter.data.to(options["dtype"])
+            return
+        if record.bundled:
+            record.checksum = weight_checksum(getattr(self, role))
+        expected = getattr(self.config, SUB_CONFIGS[role])
+        backbone, record = backbones.restore(role, record, expected, source, check_weights, **options)
+        setattr(self, role, backbone if "device_map" in options else backbone.to(device))
+        self.config.backbones[role] = dataclasses.asdict(record)
+
+    def _attach_backbones(self) -> None:
+        for role, backbone in self.named_backbones():
+            backbones.prepare(role, backbone)
+            setattr(self.config, SUB_CONFIGS[role], backbone.config)
+            self._no_split_modules |= set(backbone._no_split_modules or ())
+        self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
+        if self.config.has_decoder:
+            trained, self.cross_attention = self.cross_attention, Translator(self.translator).copy_cross_attention()
+            if trained is not None:
+                self.cross_attention.load_state_dict(trained.state_dict())
+        self._backbones_attached()

@@ -1,0 +1,70 @@
+"""The configuration of a bridge."""
+
+import copy
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from .stages import STAGES
+
+FORMAT_VERSION = 1
+
+
+class XBridgeConfig(PreTrainedConfig):
+    """Describes a bridge and names its backbones. `from_backbones` fills it in.
+
+    Args:
+        text_config: the LLM's config.
+        translator_config: the translator's config.
+        encoder_config: the config of a separate encoder, which then reads in place of the translator's.
+        backbones: for `"llm"`, `"translator"` and `"encoder"`: the name, revision, checksum and dtype.
+        use_decoder: whether the translator's decoder writes the answers. If not, they are in English.
+        llm_layer: the index into the LLM's `hidden_states` of the states that the decoder mapping reads.
+        encoder_mapping_ratio: the encoder mapping's inner width over the encoder's.
+        embedding_scale: multiplies the encoder mapping's output. `from_backbones` sets it to the size of the LLM's
+            embeddings, so that one learning rate suits every LLM. The paper has 1.
+        num_prompt_offsets: how many prompt tokens before the mapped text get a learned offset. The paper has none.
+        decoder_reads_tokens: whether the decoder mapping also gets the embedding of the token that each state chose.
+            The paper's does not.
+        decoder_loss_weight: the weight of the decoder's cross-entropy.
+        transport_loss_weight: the weight of the transport loss.
+        stage: the training stage, as `set_stage` chose it.
+        format_version: the version of the checkpoint format.
+    """
+
+    model_type = "xbridge"
+    sub_configs_defaults = {
+        name: SubConfigSpec(config_class=AutoConfig, model_type=model_type, optional=True)
+        for name, model_type in (("text_config", "llama"), ("translator_config", "m2m_100"), ("encoder_config", "t5"))
+    }
+
+    text_config: Any = None
+    translator_config: Any = None
+    encoder_config: Any = None
+    backbones: dict[str, dict[str, Any]] | None = None
+    use_decoder: bool = True
+    llm_layer: int = -2
+    encoder_mapping_ratio: int = 4
+    embedding_scale: float = 1.0
+    num_prompt_offsets: int = 32
+    decoder_reads_tokens: bool = True
+    decoder_loss_weight: float = 1.0
+    transport_loss_weight: float = 6.0
+    stage: int = 1
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"This checkpoint has format {self.format_version}. Upgrade hf-lmtools to open it.")
+        if self.stage not in STAGES:
+            raise ValueError(f"`stage` is {self.stage!r}; it must be 1, 2 or 3.")
+        # The base class resets each sub-config's attention implementation, which makes a live LLM non-causal.
+        for name in self.sub_configs_defaults:
+            setattr(self, name, copy.deepcopy(getattr(self, name)))
+        self.backbones = self.backbones or {}
+        super().__post_init__(**kwargs)
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.use_decoder and self.translator_config is not None

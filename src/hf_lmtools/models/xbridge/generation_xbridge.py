@@ -1,0 +1,129 @@
+"""Generation: the LLM answers in English once, and the decoder writes that answer in every language asked for."""
+
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation import GenerationMode
+from transformers.utils import ModelOutput
+
+from ...nn.ragged import unflatten
+
+if TYPE_CHECKING:
+    from .modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+
+DEFAULT_MAX_NEW_TOKENS = 256
+
+
+def default_generation_config() -> GenerationConfig:
+    """Greedy, whatever the LLM's makers chose for chat: a translation should not vary or avoid repeating a word."""
+    return GenerationConfig(do_sample=False, num_beams=1, repetition_penalty=1.0)
+
+
+@dataclass
+class XBridgeGenerationOutput(ModelOutput):
+    """What `generate(return_dict_in_generate=True)` returns.
+
+    Attributes:
+        sequences: the decoder's ids, ordered by answer and then by target language; the English ids for a bridge
+            without a decoder; `None` if no target language was given.
+        english_sequences: the LLM's ids, `(answers, seq)`.
+        english_mask: which of those belong to the answer, its end token included.
+        truncated: `(answers,)`, whether an answer ran into the token limit.
+        llm_states: `(answers, seq, hidden)`, the states that the decoder mapping read.
+    """
+
+    sequences: Tensor | None = None
+    english_sequences: Tensor | None = None
+    english_mask: Tensor | None = None
+    truncated: Tensor | None = None
+    llm_states: Tensor | None = None
+
+
+def llm_settings(
+    bridge: "Bridge",
+    config: GenerationConfig | None,
+    prompt_length: int,
+    end_ids: Tensor | None,
+    kwargs: dict[str, Any],
+) -> GenerationConfig:
+    """Merges, from strongest to weakest: `kwargs`, the bridge's config and the LLM's. Leaves the rest in `kwargs`."""
+    settings = copy.deepcopy(config or GenerationConfig())
+    overrides = {key: kwargs.pop(key) for key in list(kwargs) if hasattr(settings, key)}
+    vars(settings).update({key: value for key, value in overrides.items() if value is not None})
+    settings.update(**bridge.generation_config.to_dict(), defaults_only=True)
+
+    # The prompt is embeddings and never part of the output, so both limits count the answer alone.
+    limit = overrides.get("max_new_tokens") or overrides.get("max_length")
+    limit = limit or settings.max_new_tokens or settings.max_length or DEFAULT_MAX_NEW_TOKENS
+    if positions := getattr(bridge.config.get_text_config(), "max_position_embeddings", None):
+        if prompt_length >= positions:
+            raise ValueError(f"The prompt fills the LLM's {positions} positions. Use a shorter text.")
+        limit = min(limit, positions - prompt_length)
+    settings.max_new_tokens, settings.max_length = limit, None
+
+    ends = []
+    for ids in (settings.eos_token_id, bridge.llm.generation_config.eos_token_id, end_ids):
+        ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
+    settings.eos_token_id = settings.pad_token_id = None
+    if ends:
+        # Padding with an end token lets `answer_mask` find the end of rows that stopped for another reason too.
+        settings.eos_token_id, settings.pad_token_id = ends, ends[-1]
+    return settings
+
+
+def answer_in_english(
+    bridge: "Bridge", prompt: tuple[Tensor, ...], settings: GenerationConfig, keep_states: bool, **kwargs: Any
+) -> XBridgeGenerationOutput:
+    """Runs the LLM on `prompt`, the four tensors that the processor makes of the source text."""
+    input_ids, attention_mask, prompt_ids, prompt_mask = prompt
+    embeds = bridge.embed(prompt_ids, input_ids, attention_mask)
+    # One forward pass a token and a row, or the states seen on the way are not those of the answer returned.
+    mode = settings.get_generation_mode(kwargs.get("assistant_model"))
+    stepwise = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not (
+        settings.cache_implementation or settings.prefill_chunk_size or settings.guidance_scale
+    )
+    steps: list[Tensor] = []
+
+    def keep(states: Tensor) -> None:
+        if keep_states and stepwise:
+            steps.append(states[:, -1].clone())  # a view would keep the whole prompt's states alive
+
+    settings.return_dict_in_generate = False
+    with bridge.llm_runner.tap(bridge.llm, keep):
+        ids = bridge.llm.generate(
+            inputs_embeds=embeds, attention_mask=prompt_mask, generation_config=settings, **kwargs
+        )
+    is_end = torch.isin(ids, ids.new_tensor(settings.eos_token_id or []))
+    mask = is_end.cumsum(1) - is_end.long() == 0
+
+    states = None
+    if steps:
+        states = torch.stack(steps[: ids.shape[1]], dim=1) * mask[..., None]
+    elif keep_states:
+        repeated = (tensor.repeat_interleave(len(ids) // len(embeds), dim=0) for tensor in prompt)
+        states = unflatten(bridge.read(*repeated, ids, mask)[0], mask)
+    return XBridgeGenerationOutput(
+        english_sequences=ids, english_mask=mask, truncated=~is_end.any(1), llm_states=states
+    )
+
+
+def write_answers(
+    bridge: "Bridge", english: XBridgeGenerationOutput, marker_ids: Tensor, marker_mask: Tensor, **settings: Any
+) -> Tensor:
+    """Decodes each answer into each of its row's languages, `(batch, languages, marker)`, in one batch."""
+    ids, mask, states = english.english_sequences, english.english_mask, english.llm_states
+    assert ids is not None and mask is not None and states is not None
+    answers_per_row, languages = len(ids) // len(marker_ids), marker_ids.shape[1]
+    with bridge.autocast():
+        memory = unflatten(bridge.map_states(states[mask], ids[mask]), mask)
+        return bridge.decoder.write(
+            memory.repeat_interleave(languages, dim=0),
+            mask.repeat_interleave(languages, dim=0),
+            marker_ids.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
+            marker_mask.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
+            **settings,
+        )

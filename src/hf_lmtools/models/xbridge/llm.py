@@ -1,0 +1,111 @@
+"""Runs any causal LM for just what the bridge needs: one layer's states, and logits at the answer's positions."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ...nn.cross_entropy import chunked_cross_entropy
+from .packing import Packing, Rows, can_pack, enable_packing
+
+
+class _StatesReached(Exception):
+    """Ends a forward pass whose remaining layers nobody needs."""
+
+
+class LLMRunner:
+    """Holds what was learned about an LLM's architecture, but not the LLM, which PEFT or Accelerate may rewrap."""
+
+    def __init__(self, llm: PreTrainedModel, state_layer: int) -> None:
+        self.tapped_name = _state_module_name(llm, state_layer)
+        enable_packing(llm)
+        self.head_is_separable = self._head_is_separable(llm)
+
+    @contextmanager
+    def tap(self, llm: PreTrainedModel, receive: Callable[[Tensor], None]) -> Iterator[None]:
+        """Hands `receive` the chosen layer's states, in each forward pass that this thread makes."""
+        thread = threading.get_ident()
+
+        def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+            if threading.get_ident() == thread:
+                receive(output if isinstance(output, Tensor) else output[0])
+
+        with llm.get_submodule(self.tapped_name).register_forward_hook(hook):
+            yield
+
+    def read(
+        self, llm: PreTrainedModel, rows: Rows, embeds: Tensor, targets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the states `(answer tokens, hidden)` that predict the answers, and the summed loss of `targets`.
+
+        Without targets, the layers after the chosen one and the head do not run.
+        """
+        if can_pack(llm, embeds.shape[1]):
+            packing = Packing.of(rows)
+            inputs, wanted = packing.model_inputs(embeds), packing.to_grid[rows.predicts_answer]
+        else:
+            inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
+            wanted = rows.predicts_answer.flatten().nonzero()[:, 0]
+
+        def select(grid: Tensor) -> Tensor:
+            return grid.flatten(0, 1).index_select(0, wanted)
+
+        kept = []
+
+        def keep(states: Tensor) -> None:
+            kept.append(select(states))
+            if targets is None:
+                raise _StatesReached
+
+        loss = None
+        with self.tap(llm, keep), suppress(_StatesReached):
+            output = select((llm.get_decoder() if self.head_is_separable else llm)(**inputs, use_cache=False)[0])
+            assert targets is not None
+            if self.head_is_separable:
+                weights = llm.get_output_embeddings().parameters()
+                loss = chunked_cross_entropy(lambda hidden: _logits(llm, hidden), output, targets, weights)
+            else:
+                loss = chunked_cross_entropy(nn.Identity(), output, targets)
+        return kept[0], loss
+
+    @torch.no_grad()
+    def _head_is_separable(self, llm: PreTrainedModel) -> bool:
+        """Tries our head on a few tokens. An architecture that does something else to its logits keeps its own."""
+        ids = torch.arange(3, 7, device=llm.device)[None]
+        inputs = {"inputs_embeds": llm.get_input_embeddings()(ids), "use_cache": False}
+        body, hidden = llm.get_decoder(), []
+        if body is llm:
+            return False
+        with body.register_forward_hook(lambda module, args, output: hidden.append(output[0])):
+            expected = llm(**inputs).logits
+        if not hidden or hidden[0].shape[-1] != llm.get_output_embeddings().weight.shape[-1]:
+            return False
+        logits = _logits(llm, hidden[0])
+        return logits.shape == expected.shape and torch.equal(logits.float(), expected.float())
+
+
+def _logits(llm: PreTrainedModel, hidden: Tensor) -> Tensor:
+    config = llm.config.get_text_config()
+    logits = llm.get_output_embeddings()(hidden)
+    if scale := getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _state_module_name(llm: PreTrainedModel, state_layer: int) -> str:
+    """The module whose output Transformers reports as `hidden_states[state_layer]`."""
+    body, depth = llm.get_decoder(), llm.config.get_text_config().num_hidden_layers
+    if not -depth <= state_layer <= -1:
+        raise ValueError(f"`llm_layer` is {state_layer}, but this LLM's layers are numbered -{depth} to -1.")
+    body = llm.base_model if body is llm else body
+    layers = next(module for module in body.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    tapped = body if state_layer == -1 else layers[state_layer]  # the last states come after the final norm
+    return next(name for name, module in llm.named_modules() if module is tapped)

@@ -1,0 +1,272 @@
+"""The bridge: encoder, encoder mapping, LLM, decoder mapping, decoder."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import initialization as init
+
+from ...nn.precision import autocast_to
+from ...nn.ragged import unflatten
+from . import backbones, generation_xbridge
+from .checkpoints import XBridgePreTrainedModel
+from .configuration_xbridge import XBridgeConfig
+from .generation_xbridge import XBridgeGenerationOutput
+from .llm import LLMRunner
+from .losses import XBridgeOutput, count_loss_items, denominators
+from .mappings import DecoderMapping, EncoderMapping
+from .packing import Rows, fill_slots
+from .stages import STAGES
+from .translators import IGNORE_INDEX, Translator
+from .transport import transport_cost
+
+
+class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
+    """Lets a frozen English LLM read and answer in a translator's languages.
+
+    Make one with `from_backbones` or `from_pretrained`. The mappings and the copy of the decoder's cross-attention
+    are trained and kept in fp32; `llm`, `translator` and `encoder` are frozen.
+    """
+
+    config: XBridgeConfig
+    config_class = XBridgeConfig
+    accepts_loss_kwargs = True
+    _supports_sdpa = True
+
+    def __init__(self, config: XBridgeConfig, **given: PreTrainedModel) -> None:
+        super().__init__(config)
+        reader_config = config.encoder_config or config.translator_config
+        if config.text_config is None or reader_config is None:
+            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
+        self.loss_type = None  # or Trainer, going by the class's name, would count labels as if they were shifted
+        self.generation_config = generation_xbridge.default_generation_config()
+
+        llm_config = config.text_config.get_text_config()
+        embedding_width = backbones.embedding_width(llm_config)
+        self.encoder_mapping = EncoderMapping(
+            reader_config.hidden_size,
+            embedding_width,
+            config.encoder_mapping_ratio,
+            config.num_prompt_offsets,
+            config.embedding_scale,
+        )
+        self.decoder_mapping = self.cross_attention = None
+        if config.has_decoder:
+            token_width = embedding_width if config.decoder_reads_tokens else None
+            self.decoder_mapping = DecoderMapping(llm_config.hidden_size, config.translator_config.d_model, token_width)
+        self._init_backbones(given)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            bound = 1 / math.sqrt(module.in_features)
+            init.uniform_(module.weight, -bound, bound)
+            if module.bias is not None:
+                init.zeros_(module.bias)
+        elif isinstance(module, nn.RMSNorm):
+            init.ones_(module.weight)
+        elif isinstance(module, EncoderMapping):
+            init.normal_(module.boundary)
+            if module.prompt_offsets is not None:
+                init.zeros_(module.prompt_offsets)
+
+    def _backbones_attached(self) -> None:
+        self.llm_runner = LLMRunner(self.llm, self.config.llm_layer)
+        self.set_stage(self.config.stage)
+
+    def set_stage(self, stage: int) -> Self:
+        """Chooses what trains and which losses count: 1 for both sides, 2 for the encoder's, 3 for the decoder's."""
+        if stage not in STAGES:
+            raise ValueError(f"The stage is {stage!r}; it must be 1, 2 or 3.")
+        if not (STAGES[stage].encoder_side or self.config.has_decoder):
+            raise ValueError(f"Stage {stage} trains the decoder side, and this bridge has none. Use stage 1 or 2.")
+        self.config.stage = stage
+        self.encoder_mapping.requires_grad_(STAGES[stage].encoder_side)
+        if self.config.has_decoder:
+            self.decoder_mapping.requires_grad_(STAGES[stage].decoder_side)
+            self.cross_attention.requires_grad_(STAGES[stage].decoder_side)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Leaves the frozen backbones in eval mode, so that they apply neither dropout nor layerdrop."""
+        self.training = mode
+        for child in self.children():
+            # Checked on the first weight: Trainer calls this at every step, and backbones have thousands.
+            frozen = child is self.cross_attention or not next(child.parameters()).requires_grad
+            if child.training != (wanted := mode and not frozen):
+                child.train(wanted)
+        return self
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        prompt_ids: Tensor,
+        prompt_attention_mask: Tensor,
+        labels: Tensor | None = None,
+        english_ids: Tensor | None = None,
+        english_attention_mask: Tensor | None = None,
+        target_ids: Tensor | None = None,
+        tgt_lang_ids: Tensor | None = None,
+        tgt_lang_mask: Tensor | None = None,
+        end_ids: Tensor | None = None,
+        llm_states: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        return_dict: bool | None = None,
+    ) -> XBridgeOutput | tuple[Tensor, ...]:
+        """Returns the current stage's losses on a batch from `XBridgeProcessor`.
+
+        Args:
+            input_ids: the source text in the encoder's tokens, with `attention_mask`.
+            prompt_ids: the LLM's prompt, with slots for the mapped text, and `prompt_attention_mask`.
+            labels: the English answer in the LLM's tokens, unshifted and padded with -100.
+            english_ids: that answer in the translator's tokens, with `english_attention_mask`.
+            target_ids: the answer in the target language, padded with -100.
+            tgt_lang_ids: the target language's marker, with `tgt_lang_mask`.
+            end_ids: used by `generate` alone.
+            llm_states: in stage 3, what `answer_states` returned for these rows; the LLM then does not run.
+            num_items_in_batch: from `count_loss_items`, when this batch is one part of an optimiser step.
+            return_dict: `False` gives a tuple.
+        """
+        if labels is None:
+            raise ValueError("`forward` returns losses. Pass `english=` to the processor, or call `generate`.")
+        stage, answer_mask = STAGES[self.config.stage], labels != IGNORE_INDEX
+        decoder_side = stage.decoder_side and self.config.has_decoder
+        if decoder_side and target_ids is None:
+            raise ValueError(
+                f"Stage {self.config.stage} trains the decoder side. Pass `text_target=` and `tgt_lang=` to the "
+                "processor, or call `set_stage(2)`."
+            )
+        counts = count_loss_items([{"labels": labels, "target_ids": target_ids}])
+        english_tokens, target_tokens, examples = denominators(counts, num_items_in_batch)
+        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
+
+        losses, total = {}, torch.zeros((), device=labels.device)
+        if stage.encoder_side:
+            if llm_states is not None:
+                raise ValueError(f"`llm_states` are for stage 3. In stage {self.config.stage} each step changes them.")
+            llm_states, summed = self.read(*prompt, labels, answer_mask, score=True)
+            losses["llm_loss"] = summed / english_tokens
+            total = total + losses["llm_loss"]
+        elif llm_states is None:
+            llm_states = self.answer_states(*prompt, labels)
+        if decoder_side:
+            assert tgt_lang_ids is not None and tgt_lang_mask is not None and target_ids is not None
+            assert english_ids is not None and english_attention_mask is not None
+            with self.autocast():
+                decoder = self.decoder
+                memory = unflatten(self.map_states(llm_states, labels[answer_mask]), answer_mask)
+                summed = decoder.cross_entropy(memory, answer_mask, tgt_lang_ids[:, 0], tgt_lang_mask[:, 0], target_ids)
+            with torch.no_grad():
+                english = decoder.encode(english_ids, english_attention_mask)
+            cost = transport_cost(english, english_attention_mask.bool(), memory, answer_mask)
+            losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / examples}
+            total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
+            total = total + self.config.transport_loss_weight * losses["transport_loss"]
+        output = XBridgeOutput(loss=total, **losses)
+        return output.to_tuple() if return_dict is False else output
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        prompt_ids: Tensor,
+        prompt_attention_mask: Tensor,
+        tgt_lang_ids: Tensor | None = None,
+        tgt_lang_mask: Tensor | None = None,
+        end_ids: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        decoder_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Tensor | XBridgeGenerationOutput:
+        """Answers a batch from `XBridgeProcessor`, always through the mappings.
+
+        Args:
+            generation_config: the LLM's settings, which `kwargs` such as `max_new_tokens` or `num_beams` override.
+            decoder_kwargs: the decoder's settings, such as `{"num_beams": 4}`.
+
+        Returns:
+            The ids for `processor.batch_decode`, ordered by text and then by target language. With
+            `return_dict_in_generate=True`, an `XBridgeGenerationOutput` that holds the English answers too.
+        """
+        for name in ("labels", "english_ids", "english_attention_mask", "target_ids"):
+            kwargs.pop(name, None)  # Seq2SeqTrainer passes the whole training batch
+        longest = int(prompt_attention_mask.sum(1).max())
+        settings = generation_xbridge.llm_settings(self, generation_config, longest, end_ids, kwargs)
+        wants_dict, decodes = settings.return_dict_in_generate, tgt_lang_ids is not None
+        if decodes and not self.config.has_decoder:
+            raise ValueError("This bridge has no decoder and answers in English only. Leave out `tgt_lang`.")
+        if self.config.has_decoder and not (decodes or wants_dict):
+            raise ValueError(
+                "No target language is given. Pass `tgt_lang` to the processor, or `return_dict_in_generate=True` "
+                "here for the English answer alone."
+            )
+        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
+        output = generation_xbridge.answer_in_english(self, prompt, settings, keep_states=decodes, **kwargs)
+        sequences = None if self.config.has_decoder else output.english_sequences
+        if tgt_lang_ids is not None and tgt_lang_mask is not None:
+            sequences = generation_xbridge.write_answers(
+                self, output, tgt_lang_ids, tgt_lang_mask, **decoder_kwargs or {}
+            )
+        return XBridgeGenerationOutput(sequences=sequences, **output) if wants_dict else sequences
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """The reading encoder's states, `(batch, seq, hidden)`."""
+        reader = self.translator if self.encoder is None else self.encoder
+        reader = reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
+        return reader(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+    def embed(self, llm_ids: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """The LLM's input for `llm_ids`, with the mapped source text in their slots."""
+        states = self.encode(input_ids, attention_mask)
+        with autocast_to(self.llm.dtype, states.device):
+            mapped, offsets = self.encoder_mapping(states, attention_mask.bool())
+        return fill_slots(llm_ids, self.llm.get_input_embeddings(), mapped, offsets)
+
+    def read(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        prompt_ids: Tensor,
+        prompt_attention_mask: Tensor,
+        answer_ids: Tensor,
+        answer_mask: Tensor,
+        score: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Runs the LLM over given answers. Returns the states that predict them and, if asked, their summed loss."""
+        rows = Rows.join(prompt_ids, prompt_attention_mask, answer_ids, answer_mask)
+        embeds = self.embed(rows.ids, input_ids, attention_mask)
+        return self.llm_runner.read(self.llm, rows, embeds, answer_ids[answer_mask] if score else None)
+
+    @torch.no_grad()
+    def answer_states(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        prompt_ids: Tensor,
+        prompt_attention_mask: Tensor,
+        labels: Tensor,
+        **other_columns: Tensor,
+    ) -> Tensor:
+        """The LLM's states that predict `labels`, row after row without padding: `(answer tokens, hidden)`."""
+        return self.read(input_ids, attention_mask, prompt_ids, prompt_attention_mask, labels, labels != IGNORE_INDEX)[
+            0
+        ]
+
+    def map_states(self, llm_states: Tensor, answer_ids: Tensor) -> Tensor:
+        """The decoder's memory for these states and the tokens that they chose."""
+        return self.decoder_mapping(llm_states, self.llm.get_input_embeddings()(answer_ids))
+
+    @property
+    def decoder(self) -> Translator:
+        """The translator's decoder with the bridge's cross-attention in place of its own."""
+        return Translator(self.translator).with_cross_attention(self.cross_attention)
+
+    def autocast(self) -> torch.autocast:
+        """Lets the fp32 decoder side work inside a translator of lower precision."""
+        return autocast_to(self.translator.dtype, self.translator.device)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.llm.get_input_embeddings()

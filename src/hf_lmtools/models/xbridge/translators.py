@@ -1,0 +1,165 @@
+"""One interface over the translator families: NLLB and M2M100, mBART-50, T5 and MADLAD-400."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers.modeling_outputs import BaseModelOutput
+
+from ...nn.cross_entropy import chunked_cross_entropy
+
+IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class Family:
+    cross_attention: tuple[str, ...]
+    """Endings of the names of the decoder's cross-attention modules and their layer norms."""
+    marker_is_forced: bool
+    """Whether the target language is the decoder's first token. If not, it goes into the decoder's memory."""
+
+
+_BART = Family(cross_attention=(".encoder_attn", ".encoder_attn_layer_norm"), marker_is_forced=True)
+FAMILIES = {"m2m_100": _BART, "mbart": _BART, "t5": Family(cross_attention=(".layer.1",), marker_is_forced=False)}
+
+
+def family_of(config: PreTrainedConfig) -> Family:
+    if config.model_type not in FAMILIES:
+        raise ValueError(
+            f"A {config.model_type!r} model cannot be the translator, which must be NLLB, M2M100, mBART-50, T5 or "
+            "MADLAD-400. To read with it, pass it as `encoder=`."
+        )
+    return FAMILIES[config.model_type]
+
+
+class Translator:
+    """A translator's decoder, reading a memory that need not come from its own encoder."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.family = family_of(model.config)
+
+    def cross_attention_names(self) -> list[str]:
+        names = (name for name, _ in self.model.named_modules())
+        return [name for name in names if "decoder." in name and name.endswith(self.family.cross_attention)]
+
+    def copy_cross_attention(self) -> nn.ModuleList:
+        """An fp32 copy for the bridge to train. It shares the configs, which say what kind of mask it gets."""
+        configs = {id(module.config): module.config for module in self.model.modules() if hasattr(module, "config")}
+        modules = [self.model.get_submodule(name) for name in self.cross_attention_names()]
+        return nn.ModuleList(copy.deepcopy(modules, configs)).float()
+
+    def with_cross_attention(self, modules: Iterable[nn.Module]) -> "Translator":
+        """A view that shares every other module with this translator, which stays as it is."""
+        view = self.model
+        for name, module in zip(self.cross_attention_names(), modules, strict=True):
+            view = _replace(view, name, module)
+        return Translator(view)
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+    def cross_entropy(
+        self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, target_ids: Tensor
+    ) -> Tensor:
+        """The summed loss of `target_ids`. The language is given, so it is not scored."""
+        memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
+        labelled = target_ids != IGNORE_INDEX
+        shifted = torch.cat([start_ids, target_ids.where(labelled, self.model.config.pad_token_id)[:, :-1]], dim=1)
+        hidden = self.model.get_decoder()(
+            input_ids=shifted, encoder_hidden_states=memory, encoder_attention_mask=memory_mask, use_cache=False
+        ).last_hidden_state
+        hidden = hidden[:, start_ids.shape[1] - 1 :][labelled]
+        return chunked_cross_entropy(self._logits, hidden, target_ids[labelled], self.model.lm_head.parameters())
+
+    def write(
+        self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, **settings: Any
+    ) -> Tensor:
+        """Generates a text for each memory, in the marker's language."""
+        lengths = memory_mask.sum(1)
+        memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
+        return self.generate(
+            lengths,
+            encoder_outputs=BaseModelOutput(last_hidden_state=memory),
+            attention_mask=memory_mask,
+            decoder_input_ids=start_ids,
+            **settings,
+        )
+
+    def translate(self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, **settings: Any) -> Tensor:
+        """Plain translation into one language, as the translator's makers meant it."""
+        lengths = attention_mask.sum(1)
+        if not self.family.marker_is_forced:
+            input_ids = torch.cat([marker_ids, input_ids], dim=1)
+            attention_mask = torch.cat([torch.ones_like(marker_ids), attention_mask], dim=1)
+        start_ids = self._start_ids(marker_ids)
+        return self.generate(
+            lengths, input_ids=input_ids, attention_mask=attention_mask, decoder_input_ids=start_ids, **settings
+        )
+
+    def generate(self, source_lengths: Tensor, **arguments: Any) -> Tensor:
+        """Greedy unless told otherwise, whatever the checkpoint prefers: M2M100 would use five beams."""
+        defaults: dict[str, Any] = {"num_beams": 1, "do_sample": False, "use_cache": True, "forced_bos_token_id": None}
+        if "max_new_tokens" in arguments:
+            defaults["max_length"] = None
+        elif "max_length" not in arguments:
+            positions = getattr(self.model.config, "max_position_embeddings", None)
+            limit = RowLimit(source_lengths, positions)
+            defaults |= {"max_length": int(limit.lengths.max()) + 1, "max_new_tokens": None}
+            arguments["stopping_criteria"] = StoppingCriteriaList([*arguments.get("stopping_criteria", ()), limit])
+        return self.model.generate(**defaults | arguments)
+
+    def _condition(
+        self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not self.family.marker_is_forced:
+            memory = torch.cat([self.encode(marker_ids, marker_mask).to(memory.dtype), memory], dim=1)
+            memory_mask = torch.cat([marker_mask.bool(), memory_mask], dim=1)
+        return memory, memory_mask, self._start_ids(marker_ids)
+
+    def _start_ids(self, marker_ids: Tensor) -> Tensor:
+        config = self.model.config
+        if self.family.marker_is_forced:
+            return nn.functional.pad(marker_ids, (1, 0), value=config.eos_token_id)
+        start = getattr(config, "decoder_start_token_id", None)
+        return torch.full_like(marker_ids[:, :1], config.pad_token_id if start is None else start)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if getattr(self.model.config, "scale_decoder_outputs", False):  # T5 with a tied head
+            hidden = hidden * self.model.config.d_model**-0.5
+        logits = self.model.lm_head(hidden)
+        return logits + self.model.final_logits_bias if hasattr(self.model, "final_logits_bias") else logits
+
+
+class RowLimit(StoppingCriteria):
+    """Stops a translation that has run far past its source's length, and so is stuck in a loop.
+
+    Each row has its own limit, so that its result does not depend on its batch.
+    """
+
+    RATIO, SLACK = 3, 16
+
+    def __init__(self, source_lengths: Tensor, positions: int | None) -> None:
+        self.lengths = self.RATIO * source_lengths + self.SLACK
+        if positions:
+            self.lengths = self.lengths.clamp(max=positions)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        beams = len(input_ids) // len(self.lengths)
+        return (input_ids.shape[1] >= self.lengths).repeat_interleave(beams)
+
+
+def _replace(root: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
+    """Copies only the modules on the way down to `path`."""
+    child, _, rest = path.partition(".")
+    clone = copy.copy(root)
+    clone.__dict__.pop("forward", None)  # Accelerate's hooks bind `forward` to the original
+    clone._modules = {
+        **root._modules,
+        child: _replace(getattr(root, child), rest, replacement) if rest else replacement,
+    }
+    return clone

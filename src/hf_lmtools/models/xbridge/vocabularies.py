@@ -1,0 +1,154 @@
+"""Turns text into ids for each backbone, and knows how each translator family marks languages."""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, T5Tokenizer
+
+from ...nn.ragged import pad_ids
+from .languages import parse_tag, resolve_code
+
+# Tokenizers keep their options as mutable state, so two threads must not be inside one at once.
+_TOKENIZER_LOCK = threading.Lock()
+
+
+class Vocabulary:
+    """A tokenizer for which users' text stays text, whatever control token it spells."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self.tokenizer.all_special_ids) - {self.tokenizer.unk_token_id}
+
+    @property
+    def pad_id(self) -> int:
+        return self.tokenizer.pad_token_id or 0  # masks never come from this id, so any will do
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        rows = self._tokenize(list(texts), split_special_tokens=True)["input_ids"]
+        return [row if self.control_ids.isdisjoint(row) else self._spell_out(row) for row in rows]
+
+    def encode_markup(self, markup: str) -> list[int]:
+        """Encodes our own templates, whose control tokens are meant as such."""
+        return self._tokenize(markup, split_special_tokens=False)["input_ids"]
+
+    def decode(self, sequences: Any, skip_special_tokens: bool, **options: Any) -> list[str]:
+        rows = [ids.tolist() if hasattr(ids, "tolist") else ids for ids in sequences]
+        # Negative ids are the padding that Trainer adds. Some tokenizers would not skip their language codes.
+        dropped = self.control_ids if skip_special_tokens else ()
+        rows = [[token_id for token_id in row if token_id >= 0 and token_id not in dropped] for row in rows]
+        with _TOKENIZER_LOCK:
+            return [self.tokenizer.decode(row, skip_special_tokens=skip_special_tokens, **options) for row in rows]
+
+    def spans(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """The characters that each token covers."""
+        if self.tokenizer.is_fast:
+            return self._tokenize(list(texts), split_special_tokens=True, return_offsets_mapping=True)["offset_mapping"]
+        # SentencePiece's pieces spell the text, with one space in front.
+        lengths = [map(len, self.tokenizer.tokenize(text)) for text in texts]
+        return [list(pairwise(accumulate(row, initial=-1))) for row in lengths]
+
+    def _tokenize(self, text: str | list[str], **options: bool) -> dict[str, list]:
+        with _TOKENIZER_LOCK:
+            return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
+
+    def _spell_out(self, ids: list[int]) -> list[int]:
+        """Unigram vocabularies hold `</s>` as an ordinary piece too, which `split_special_tokens` does not split."""
+        spelled = []
+        for token_id in ids:
+            if token_id in self.control_ids:
+                spelled += self.tokenizer.convert_tokens_to_ids(list(self.tokenizer.convert_ids_to_tokens(token_id)))
+            else:
+                spelled.append(token_id)
+        return spelled
+
+
+class EncoderVocabulary(Vocabulary):
+    """An encoder that reads any language unannounced, such as XLM-R or mT5."""
+
+    def source_code(self, tag: str) -> str:
+        if parse_tag(tag) is None:
+            raise ValueError(f"Unknown language {tag!r}. Use an ISO tag such as 'de' or 'pt-BR'.")
+        return tag
+
+    def source_frame(self, tag: str) -> tuple[list[int], list[int]]:
+        """The ids that go before and after a source text."""
+        self.source_code(tag)
+        start, end = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
+        return [] if start is None else [start], [self.tokenizer.eos_token_id if end is None else end]
+
+    def sources(self, texts: Sequence[str], tags: Sequence[str]) -> list[list[int]]:
+        frames = {tag: self.source_frame(tag) for tag in set(tags)}
+        return [frames[tag][0] + ids + frames[tag][1] for ids, tag in zip(self.encode(texts), tags, strict=True)]
+
+
+class TranslatorVocabulary(EncoderVocabulary):
+    """A translator, which is told the language to write by a marker."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, markers: dict[str, list[int]]) -> None:
+        super().__init__(tokenizer)
+        self.markers = markers
+
+    def target_code(self, tag: str) -> str:
+        return resolve_code(tag, self.markers)
+
+    def target_marker(self, tag: str) -> list[int]:
+        return self.markers[self.target_code(tag)]
+
+    def padded_markers(self, tags: Sequence[str]) -> tuple[Tensor, Tensor]:
+        markers = {tag: self.target_marker(tag) for tag in set(tags)}
+        return pad_ids([markers[tag] for tag in tags], self.pad_id, left=True)
+
+    def targets(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[*ids, self.tokenizer.eos_token_id] for ids in self.encode(texts)]
+
+
+class CodedVocabulary(TranslatorVocabulary):
+    """NLLB, M2M100 and mBART-50, which have one token a language, for source and target alike."""
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        return super().control_ids | {marker[0] for marker in self.markers.values()}
+
+    def source_code(self, tag: str) -> str:
+        return self.target_code(tag)
+
+    def source_frame(self, tag: str) -> tuple[list[int], list[int]]:
+        code, end = self.target_marker(tag), [self.tokenizer.eos_token_id]
+        return ([], end + code) if getattr(self.tokenizer, "legacy_behaviour", False) else (code, end)
+
+
+class MadladVocabulary(TranslatorVocabulary):
+    """MADLAD-400, whose `<2xx>` tags are ordinary pieces to its tokenizer."""
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        return super().control_ids | {marker[-1] for marker in self.markers.values()}
+
+
+LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")  # NLLB, mBART-50
+MADLAD_TAG = re.compile(r"<2([a-z]{2,3}(?:_\w+)?)>")
+T5_LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
+
+
+def vocabulary_for(tokenizer: PreTrainedTokenizerBase) -> EncoderVocabulary:
+    """Recognises the family of an encoder's or translator's tokenizer."""
+    if codes := getattr(tokenizer, "lang_code_to_id", None):  # M2M100, mBART-50
+        return CodedVocabulary(tokenizer, {code: [token_id] for code, token_id in codes.items()})
+    added = tokenizer.get_added_vocab()
+    if markers := {token: [token_id] for token, token_id in added.items() if LANGUAGE_TOKEN.fullmatch(token)}:
+        return CodedVocabulary(tokenizer, markers)
+    if not isinstance(tokenizer, T5Tokenizer):
+        return EncoderVocabulary(tokenizer)
+    encode = Vocabulary(tokenizer).encode_markup
+    if tags := [match for token in tokenizer.get_vocab() if (match := MADLAD_TAG.fullmatch(token))]:
+        return MadladVocabulary(tokenizer, {tag[1]: encode(tag[0]) for tag in tags})
+    prompts = {code: encode(f"translate English to {name}:") for code, name in T5_LANGUAGES.items()}
+    return TranslatorVocabulary(tokenizer, prompts)

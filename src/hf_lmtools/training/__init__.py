@@ -1,0 +1,1 @@
+"""Recipes, the warm start and the trainer."""

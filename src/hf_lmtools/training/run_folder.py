@@ -1,0 +1,66 @@
+"""The output folder of a run: what is finished, where to resume, and what must not be overwritten."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..models.xbridge.backbones import SUB_CONFIGS
+
+
+class RunFolder:
+    """Holds unfinished work under `unfinished/`, which goes when the bridge is saved."""
+
+    def __init__(self, path: str | Path, overwrite: bool) -> None:
+        self.path, self.overwrite = Path(path), overwrite
+        self.work = self.path / "unfinished"
+        self._settings_file = self.work / "settings.json"
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"{self.path} is a file. Pass a folder as `output_dir`.")
+        if (self.path / "config.json").exists() and not (overwrite or self._settings_file.exists()):
+            raise FileExistsError(f"{self.path} already holds a model. Pass another `output_dir`, or `overwrite`.")
+
+    def open(self, settings: dict[str, Any]) -> None:
+        """Starts a run, or checks that the one to resume was started with these settings."""
+        settings = json.loads(json.dumps(settings))
+        if self._settings_file.exists():
+            earlier = json.loads(self._settings_file.read_text())
+            if not (changed := [name for name in settings if settings[name] != earlier.get(name)]):
+                return
+            if not self.overwrite:
+                raise ValueError(
+                    f"{self.path} holds an interrupted run whose {', '.join(changed)} differed. Repeat its settings "
+                    "to resume it, or pass another `output_dir`, or `overwrite`."
+                )
+            shutil.rmtree(self.work)
+        self.work.mkdir(parents=True, exist_ok=True)
+        self._settings_file.write_text(json.dumps(settings))
+
+    def load_if_finished(self, step: str, model: nn.Module) -> bool:
+        if finished := (path := self.work / f"{step}.safetensors").exists():
+            model.load_state_dict(load_file(path))
+        return finished
+
+    def mark_finished(self, step: str, model: nn.Module) -> None:
+        trained = {key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in SUB_CONFIGS}
+        partial = self.work / f"{step}.partial"
+        save_file(trained, partial)
+        partial.replace(self.work / f"{step}.safetensors")
+
+    def last_checkpoint(self, step: str) -> str | None:
+        """The newest that is whole. Trainer writes its state last, so a kill while saving leaves that unreadable."""
+        folders = sorted((self.work / step).glob("checkpoint-*"), key=lambda path: -int(path.name.partition("-")[2]))
+        for folder in folders:
+            try:
+                json.loads((folder / TRAINER_STATE_NAME).read_text())
+            except (FileNotFoundError, json.JSONDecodeError):
+                continue
+            return str(folder)
+        return None
+
+    def close(self) -> None:
+        shutil.rmtree(self.work)

@@ -1,0 +1,200 @@
+"""A Trainer for one stage of a bridge."""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+from transformers import Trainer, TrainingArguments
+
+from ..data.collator import XBridgeCollator
+from ..models.xbridge.losses import LOSS_NAMES, count_loss_items
+from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..models.xbridge.stages import STAGES
+from .kept_states import KeptStates
+from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
+from .validation import score_outputs
+from .warm_start import warm_start_decoder
+
+
+def _option(default: Any, help_text: str) -> Any:
+    return field(default=default, metadata={"help": help_text})
+
+
+@dataclass
+class XBridgeTrainingArguments(TrainingArguments):
+    """`TrainingArguments`, and what is particular to a bridge."""
+
+    stage: int | None = _option(None, "The stage to train. By default, the model's current one.")
+    state_passes: int | None = _option(
+        None, "In stage 3, passes over the kept LLM states before they are replaced. By default, one an epoch."
+    )
+    state_buffer_rows: int = _option(4096, "In stage 3, the most rows whose LLM states a process keeps.")
+    decoder_warm_start_steps: int = _option(
+        0, "In stage 3, steps of regression that fit a new decoder mapping on the first kept states."
+    )
+    scored_rows: int = _option(64, "Validation rows whose generated answers are scored at each evaluation.")
+    shown_rows: int = _option(2, "Validation rows whose answers are printed at each evaluation.")
+    remove_unused_columns: bool = _option(False, "Rows hold text, all of which the collator needs.")
+    ddp_find_unused_parameters: bool | None = _option(False, "Each stage uses all that it trains.")
+    ddp_broadcast_buffers: bool | None = _option(False, "No buffer changes in training.")
+
+    def __post_init__(self) -> None:
+        if self.state_buffer_rows < 1 or (self.state_passes is not None and self.state_passes < 1):
+            raise ValueError("`state_buffer_rows` and `state_passes` must be at least 1.")
+        super().__post_init__()
+
+
+class XBridgeTrainer(Trainer):
+    """Trains a bridge on rows of text (see `XBridgeCollator`). Pass the processor as `processing_class`.
+
+    Beyond the stock `Trainer`, it averages each loss over its own count across accumulation steps and processes,
+    logs the three losses, scores generated answers at each evaluation, and in stage 3 runs the LLM only once a row.
+    """
+
+    def __init__(
+        self,
+        model: XBridgeForConditionalGeneration,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        *positional: Any,
+        processing_class: XBridgeProcessor | None = None,
+        **kwargs: Any,
+    ) -> None:
+        args = args or XBridgeTrainingArguments()
+        # Plain TrainingArguments work too, with the class's defaults for the rest.
+        self.options = args if isinstance(args, XBridgeTrainingArguments) else XBridgeTrainingArguments
+        self.bridge = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if self.options.stage is not None:
+            self.bridge.set_stage(self.options.stage)
+        if data_collator is None:
+            if processing_class is None:
+                raise ValueError("XBridgeTrainer needs the bridge's processor. Pass it as `processing_class`.")
+            data_collator = XBridgeCollator(processing_class)
+        if isinstance(data_collator, XBridgeCollator):
+            processing_class, args.remove_unused_columns = data_collator.processor, False
+        args.average_tokens_across_devices = True  # the counts are global, and Trainer must scale to match
+        super().__init__(model, args, data_collator, *positional, processing_class=processing_class, **kwargs)
+        self.kept_states: KeptStates | None = None
+        self._loss_sums: dict[str, Tensor] = {}
+        self._last_logged_step = 0
+
+    @property
+    def _trains_decoder_side(self) -> bool:
+        return STAGES[self.bridge.config.stage].decoder_side and self.bridge.config.has_decoder
+
+    def get_train_dataloader(self) -> DataLoader:
+        self.kept_states, self._schedule = None, None
+        if not (isinstance(self.data_collator, XBridgeCollator) and hasattr(self.train_dataset, "__len__")):
+            return super().get_train_dataloader()
+        if not len(self.train_dataset):
+            raise ValueError("`train_dataset` is empty. Pass at least one row.")
+        collator = XBridgeCollator(self.data_collator.processor, self._trains_decoder_side)
+        for rows in (self.train_dataset, self.eval_dataset):
+            collator.check(() if rows is None or isinstance(rows, dict) else rows)
+        self._schedule = schedule = self._plan()
+        if schedule.passes > 1 or (self._llm_states_are_fixed() and self.options.decoder_warm_start_steps):
+            self.kept_states = KeptStates(self.bridge, collator, schedule.batch_size)
+        return ScheduledLoader(
+            ScheduledBatches(schedule, self.train_dataset, collator),
+            batch_sampler=BatchNumbers(schedule.batches_per_epoch),
+            collate_fn=itemgetter(0),
+            num_workers=self.args.dataloader_num_workers,
+            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
+        )
+
+    def _plan(self) -> Schedule:
+        args, rows, batch_size = self.args, len(self.train_dataset), self._train_batch_size
+        per_epoch = math.ceil(rows / (batch_size * args.world_size))
+        total = (
+            args.max_steps * args.gradient_accumulation_steps
+            if args.max_steps > 0
+            else args.num_train_epochs * per_epoch
+        )
+        passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
+        block_batches = max(1, min(self.options.state_buffer_rows // batch_size, math.ceil(total / passes)))
+        seed = args.seed if args.data_seed is None else args.data_seed
+        return Schedule(rows, batch_size, block_batches, passes, seed, args.world_size, args.process_index)
+
+    def _llm_states_are_fixed(self) -> bool:
+        return not STAGES[self.bridge.config.stage].encoder_side
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor | None = None
+    ) -> Tensor:
+        number = inputs.pop("batch_number", None)
+        if self.kept_states is not None:
+            inputs["llm_states"] = self._states_for(number)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _states_for(self, batch_number: int) -> Tensor:
+        assert self._schedule is not None and self.kept_states is not None
+        visit = self._schedule.visit(batch_number)
+        block = self._schedule.block_rows(visit.block)
+        rows = [self.train_dataset[index] for index in block[visit.slots].tolist()]
+        if not self.kept_states.holds(rows):
+            block_rows = [self.train_dataset[index] for index in block.tolist()]
+            self.kept_states.fill(block_rows, progress=not self.args.disable_tqdm and self.is_local_process_zero())
+            if batch_number == 0 and (steps := self.options.decoder_warm_start_steps):
+                states = self.kept_states.gather(block_rows)
+                warm_start_decoder(self.bridge, self.processing_class, block_rows, states, steps, self.args.seed)
+                broadcast([parameter.data for parameter in self.bridge.decoder_mapping.parameters()])
+        return self.kept_states.gather(rows)
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
+        if not batch_samples:
+            return None
+        counts = self.accelerator.reduce(count_loss_items(batch_samples).to(device), "sum")
+        return counts.expand(max(1, self.args.n_gpu), -1)  # DataParallel hands each GPU one row
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if model.training:
+            for name in LOSS_NAMES:
+                if name in outputs:
+                    self._loss_sums[name] = self._loss_sums.get(name, 0) + outputs[name].detach().sum()
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            steps = self.state.global_step - self._last_logged_step
+            logs |= {
+                name: self.accelerator.reduce(total, "sum").item() / steps for name, total in self._loss_sums.items()
+            }
+            self._loss_sums, self._last_logged_step = {}, self.state.global_step
+        super().log(logs, start_time)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._loss_sums, self._last_logged_step = {}, self.state.global_step  # not 0 when resuming
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def evaluation_loop(
+        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> Any:
+        output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if self.options.scored_rows and isinstance(self.data_collator, XBridgeCollator):
+            rows = list(islice(dataloader.dataset, self.options.scored_rows))
+            scores, samples = score_outputs(self.bridge, self.processing_class, rows, self._trains_decoder_side)
+            output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
+            if self.is_world_process_zero():
+                for sample in samples[: self.options.shown_rows]:
+                    tqdm.write(sample, file=sys.stderr)
+        return output
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        scheduled = isinstance(dataloader.dataset, ScheduledBatches)
+        return len(self.train_dataset) if scheduled else super().num_examples(dataloader)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer's estimate would be of a model that trains all its weights on the encoder's tokens."""
+        return 0

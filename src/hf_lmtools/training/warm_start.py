@@ -1,0 +1,144 @@
+"""Fits each mapping by regression before the real losses are used. A step costs a hundredth of one through the LLM."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm.auto import tqdm, trange
+from transformers import get_linear_schedule_with_warmup
+
+from ..data.corpus import Corpus, Row
+from ..models.xbridge.languages import ENGLISH
+from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..models.xbridge.translators import Translator
+from ..nn.precision import autocast_to
+from ..nn.ragged import batches_by_length, length_mask, pad_ids
+from .alignment import best_links, pool_onto_llm_tokens
+
+SENTENCES_PER_BATCH = 128
+ENCODER_TOKENS_PER_STEP = 1024
+DECODER_TOKENS_PER_STEP = 512
+LEARNING_RATE_TIMES_WIDTH = 4.0
+WARMUP_STEPS = 20
+NO_TOKEN = -1
+
+
+def warm_start_encoder(
+    model: Bridge, processor: XBridgeProcessor, corpus: Corpus, steps: int = 2000, seed: int = 0, rounds: int = 2
+) -> None:
+    """Teaches the encoder mapping to turn each source token into the LLM's embedding of its English counterpart.
+
+    The LLM then reads a word-for-word gloss from the first step. The encoder's states for all of `corpus` are held
+    in memory.
+    """
+    states, token_ids = _gloss(model, processor, corpus, rounds)
+    embedding, mapping = model.llm.get_input_embeddings(), model.encoder_mapping
+
+    def loss(picks: Tensor) -> Tensor:
+        ids = token_ids[picks]
+        wanted = embedding(ids.clamp(min=0)).detach().float() * (ids != NO_TOKEN)[:, None] / mapping.scale
+        with autocast_to(model.llm.dtype, states.device):
+            return F.mse_loss(mapping.block(states[picks]).float(), wanted)
+
+    width = mapping.block.up.out_features
+    _regress(mapping.block, width, loss, len(states), ENCODER_TOKENS_PER_STEP, steps, seed, "encoder")
+    nn.init.zeros_(mapping.boundary)
+
+
+def warm_start_decoder(
+    model: Bridge, processor: XBridgeProcessor, rows: Sequence[Row], llm_states: Tensor, steps: int, seed: int = 0
+) -> None:
+    """Teaches the decoder mapping to give the translator's own states for the English answer.
+
+    The decoder already writes all its languages from those, so languages that were never trained gain as much.
+    """
+    vocabulary, answer_ids, targets = processor.translator_vocabulary, [], []
+    for start in range(0, len(rows), SENTENCES_PER_BATCH):
+        english = [row["english"].strip() for row in rows[start : start + SENTENCES_PER_BATCH]]
+        ids, mask = _on(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
+        with torch.no_grad():
+            states = Translator(model.translator).encode(ids, mask)
+        pooled = F.pad(pool_onto_llm_tokens(english, states, vocabulary, processor.llm_vocabulary), (0, 0, 0, 1))
+        answers = [[*answer, processor.end_id] for answer in processor.llm_vocabulary.encode(english)]
+        llm_ids, llm_mask = _on(model, pad_ids(answers, 0))
+        batch = torch.arange(len(english), device=model.device)
+        pooled[batch, llm_mask.sum(1) - 1] = states[batch, mask.sum(1) - 1].float()  # one end token for the other
+        answer_ids.append(llm_ids[llm_mask.bool()])
+        targets.append(pooled[llm_mask.bool()].to(states.dtype))
+    all_ids, all_targets = torch.cat(answer_ids), torch.cat(targets)
+
+    def loss(picks: Tensor) -> Tensor:
+        with model.autocast():
+            return F.mse_loss(model.map_states(llm_states[picks], all_ids[picks]).float(), all_targets[picks].float())
+
+    width = model.decoder_mapping.first.up.out_features
+    _regress(model.decoder_mapping, width, loss, len(all_ids), DECODER_TOKENS_PER_STEP, steps, seed, "decoder")
+
+
+@torch.no_grad()
+def _gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus, rounds: int) -> tuple[Tensor, Tensor]:
+    """Returns the encoder's state for every token of every side, English too, and the LLM's id that it stands for."""
+    vocabulary = processor.encoder_vocabulary
+    sides = {ENGLISH: corpus.english, **corpus.sources}
+    states_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
+    for batch in tqdm(batches_by_length(corpus.english, SENTENCES_PER_BATCH), desc="Aligning", unit=" batches"):
+        english = [corpus.english[index] for index in batch]
+        english_ids, english_mask = _on(model, pad_ids(processor.llm_vocabulary.encode(english), 0))
+        for language, texts in sides.items():
+            sources = vocabulary.sources([texts[index] for index in batch], [language] * len(batch))
+            ids, mask = _on(model, pad_ids(sources, vocabulary.pad_id))
+            states, mask = model.encode(ids, mask), mask.bool()
+            lead, tail = map(len, vocabulary.source_frame(language))
+            is_text = F.pad(length_mask(mask.sum(1) - tail), (0, tail)) & (mask.cumsum(1) > lead)
+            centred = states.float() - states[is_text].float().mean(0)  # the mean says which language, not which word
+            if language == ENGLISH:
+                pooled = F.normalize(
+                    pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary), dim=-1
+                )
+            cosines = F.normalize(centred, dim=-1) @ pooled.mT
+            linked = is_text[:, :, None] & english_mask.bool()[:, None]
+            row, source, target = linked.nonzero().unbind(1)
+            is_first_link = target == 0
+            links = (is_first_link, ids[row, source], english_ids[row, target], cosines[linked])
+            links_of[language].append(tuple(tensor.cpu() for tensor in links))
+            states_of[language].append(states[mask])
+            is_text_of[language].append(is_text[mask].cpu())
+
+    token_ids = []
+    for language in sides:
+        is_first_link, *links = (torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True))
+        is_text = torch.cat(is_text_of[language])
+        chosen = best_links(is_first_link.cumsum(0) - 1, *links, rounds)
+        token_ids.append(torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen))
+    return torch.cat([part for parts in states_of.values() for part in parts]), torch.cat(token_ids).to(model.device)
+
+
+def _regress(
+    module: nn.Module,
+    width: int,
+    loss: Callable[[Tensor], Tensor],
+    num_tokens: int,
+    tokens_per_step: int,
+    steps: int,
+    seed: int,
+    side: str,
+) -> None:
+    was_trained = next(module.parameters()).requires_grad
+    parameters = list(module.requires_grad_().parameters())
+    optimizer = torch.optim.Adam(parameters, LEARNING_RATE_TIMES_WIDTH / width, betas=(0.9, 0.98), fused=True)
+    schedule = get_linear_schedule_with_warmup(optimizer, min(WARMUP_STEPS, steps // 2), steps)
+    generator = torch.Generator().manual_seed(seed)
+    for _ in trange(steps, desc=f"Warm-starting the {side} mapping"):
+        loss(torch.randint(num_tokens, (tokens_per_step,), generator=generator).to(parameters[0].device)).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    module.requires_grad_(was_trained)
+
+
+def _on(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    return tensors[0].to(model.device), tensors[1].to(model.device)

@@ -1,0 +1,101 @@
+"""The paper's losses written the slow and obvious way: padded rows, full logits, every layer, Python loops."""
+
+import copy
+
+import torch
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+
+def block(module, states, extra=0):
+    normed = states * torch.rsqrt(states.square().mean(-1, keepdim=True) + 1e-6) * module.norm.weight
+    return module.down(F.silu(module.up(normed) + extra))
+
+
+def prompt_embeds(model, batch, row):
+    source = batch["input_ids"][row][batch["attention_mask"][row] == 1][None]
+    reader = model.translator.get_encoder() if model.encoder is None else model.encoder
+    mapping, embed = model.encoder_mapping, model.llm.get_input_embeddings()
+    mapped = block(mapping.block, reader(input_ids=source).last_hidden_state[0])
+    ids = batch["prompt_ids"][row][batch["prompt_attention_mask"][row] == 1]
+    slots = (ids < 0).nonzero()[:, 0]
+    before = embed(ids[: slots[0]])
+    if mapping.prompt_offsets is not None and (count := min(len(before), len(mapping.prompt_offsets))):
+        offsets = mapping.prompt_offsets[-count:] * 150 * mapping.scale
+        before = torch.cat([before[:-count], before[-count:] + offsets])
+    return torch.cat(
+        [before, mapped * mapping.scale, mapping.boundary[None] * mapping.scale, embed(ids[slots[-1] + 1 :])]
+    )
+
+
+def llm_pass(model, batch):
+    """Returns each row's logits and states at the positions that predict its answer, and the answers."""
+    answers = [labels[labels != -100] for labels in batch["labels"]]
+    prompts = [prompt_embeds(model, batch, row) for row in range(len(answers))]
+    embed = model.llm.get_input_embeddings()
+    rows = [torch.cat([prompt, embed(answer)]) for prompt, answer in zip(prompts, answers, strict=True)]
+    mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], batch_first=True)
+    output = model.llm(
+        inputs_embeds=pad_sequence(rows, batch_first=True), attention_mask=mask, output_hidden_states=True
+    )
+    spans = [(index, slice(len(prompts[index]) - 1, len(row) - 1)) for index, row in enumerate(rows)]
+    states = output.hidden_states[model.config.llm_layer]
+    return [output.logits[span] for span in spans], [states[span] for span in spans], answers
+
+
+def translator_with_trained_cross_attention(model):
+    translator = copy.deepcopy(model.translator)
+    modules = iter(model.cross_attention)
+    if translator.config.model_type == "t5":
+        for layer in translator.decoder.block:
+            layer.layer[1] = next(modules)
+    else:
+        for layer in translator.model.decoder.layers:
+            layer.encoder_attn, layer.encoder_attn_layer_norm = next(modules), next(modules)
+    return translator
+
+
+def losses(model, batch):
+    logits, states, answers = llm_pass(model, batch)
+    result = {"llm_loss": F.cross_entropy(torch.cat(logits), torch.cat(answers))}
+    if model.decoder_mapping is None:
+        return result
+
+    translator, mapping = translator_with_trained_cross_attention(model), model.decoder_mapping
+    encoder = model.translator.get_encoder()
+    target_logits, targets, costs = [], [], []
+    for row, answer in enumerate(answers):
+        chosen = 0
+        if mapping.token is not None:
+            embeds = model.llm.get_input_embeddings()(answer)
+            chosen = mapping.token(embeds * torch.rsqrt(embeds.square().mean(-1, keepdim=True) + 1e-6))
+        mapped = block(mapping.second, block(mapping.first, states[row], chosen))
+
+        marker = batch["tgt_lang_ids"][row, 0][batch["tgt_lang_mask"][row, 0] == 1]
+        target = batch["target_ids"][row][batch["target_ids"][row] != -100]
+        if translator.config.model_type == "t5":
+            memory, start = torch.cat([encoder(input_ids=marker[None]).last_hidden_state[0], mapped]), [0]
+        else:
+            memory, start = mapped, [2, *marker.tolist()]
+        written = torch.tensor([start + target.tolist()])
+        output = translator(encoder_outputs=(memory[None],), decoder_input_ids=written)
+        target_logits.append(output.logits[0, len(start) - 1 : -1])
+        targets.append(target)
+
+        english_ids = batch["english_ids"][row][batch["english_attention_mask"][row] == 1]
+        english = encoder(input_ids=english_ids[None]).last_hidden_state[0]
+        cost = 1 - F.cosine_similarity(english[:, None], mapped[None], dim=-1)
+        costs.append((cost.min(1).values * english.norm(dim=-1)).sum() / english.norm(dim=-1).sum())
+    result["decoder_loss"] = F.cross_entropy(torch.cat(target_logits), torch.cat(targets))
+    result["transport_loss"] = torch.stack(costs).mean()
+    return result
+
+
+def stage_losses(model, batch, stage):
+    weights = {
+        1: {"llm_loss": 1, "decoder_loss": 1, "transport_loss": 6},
+        2: {"llm_loss": 1},
+        3: {"decoder_loss": 1, "transport_loss": 6},
+    }[stage]
+    used = {name: value for name, value in losses(model, batch).items() if name in weights}
+    return {"loss": sum(weights[name] * value for name, value in used.items()), **used}
