@@ -83,7 +83,8 @@ def losses(model, batch):
         targets.append(target)
 
         english_ids = batch["english_ids"][row][batch["english_attention_mask"][row] == 1]
-        english = encoder(input_ids=english_ids[None]).last_hidden_state[0]
+        read = torch.cat([marker, english_ids]) if translator.config.model_type == "t5" else english_ids
+        english = encoder(input_ids=read[None]).last_hidden_state[0, -len(english_ids) :]
         cost = 1 - F.cosine_similarity(english[:, None], mapped[None], dim=-1)
         costs.append((cost.min(1).values * english.norm(dim=-1)).sum() / english.norm(dim=-1).sum())
     result["decoder_loss"] = F.cross_entropy(torch.cat(target_logits), torch.cat(targets))

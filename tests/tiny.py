@@ -34,7 +34,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 # Large enough that every input visibly changes every output.
-INIT = {"initializer_range": 0.15}
+INIT = {"initializer_range": 0.3}
 LLM_SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, **INIT}
 GQA = {**LLM_SHAPE, "num_key_value_heads": 2}
 LLMS = {
@@ -187,7 +187,9 @@ def weights(model):
 
 def gradients(model, loss):
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True), strict=True))
+    return dict(
+        zip(parameters, torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True), strict=True)
+    )
 
 
 def batch_of(processor, rows=ROWS):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 import xxhash
-from huggingface_hub import cached_assets_path
+from huggingface_hub import cached_assets_path, constants
 
 
 def digest(content: object) -> str:
@@ -14,7 +14,7 @@ def digest(content: object) -> str:
 
 def cached_texts(key: object, write: Callable[[], list[str]]) -> list[str]:
     """Returns what `write` returned when it was first called with this key, which must hold all that affects it."""
-    path = cached_assets_path("hf_lmtools", "synthesis") / f"{digest(key)}.json"
+    path = cached_assets_path("hf_lmtools", "synthesis", assets_dir=constants.HF_ASSETS_CACHE) / f"{digest(key)}.json"
     if not path.exists():
         partial = path.with_suffix(f".{os.getpid()}.partial")
         partial.write_text(json.dumps(write()))

@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ def _as_rows(source: Any) -> Iterable[Any]:
         return source
     if any(hasattr(value, "column_names") for value in source.values()):
         raise ValueError(f"The data has the splits {', '.join(source)}. Pass one of them.")
-    if len(sizes := {column: len(cells) for column, cells in source.items()}) and len(set(sizes.values())) > 1:
+    sizes = {column: len(cells) for column, cells in source.items()}
+    if len(set(sizes.values())) > 1:
         raise ValueError(f"The columns differ in length: {sizes}. Give each one text a row.")
     return (dict(zip(source, cells, strict=True)) for cells in zip(*source.values(), strict=True))
 
@@ -135,7 +137,7 @@ def _delimited_records(text: str, path: Path, is_known_column: Callable[[str], b
                 f"A text holds {delimiter!r}: remove it or, in CSV, put the text in double quotes."
             )
         if "".join(cells).strip():
-            yield f"line {start + number}", dict(zip(header, cells, strict=False))
+            yield f"line {start + number}", dict(zip_longest(header, cells[: len(header)]))
 
 
 def _find_header(lines: list[str], path: Path, is_known_column: Callable[[str], bool]) -> tuple[int, str]:

@@ -5,6 +5,7 @@ import re
 from functools import partial
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -14,7 +15,8 @@ from ..nn.ragged import pad_ids
 from .cache import cached_texts
 
 TEXTS_PER_BATCH = 96
-TOKENS_PER_TEXT = 64
+TOKENS_PER_TEXT = 80
+TOP_K = 40
 SENTENCE = re.compile(r"[A-Z][A-Za-z0-9 ,'-]{14,110}[.?!]")
 SENTENCE_BREAK = re.compile(r"(?<=[.?!])\s+|\n")
 
@@ -30,7 +32,7 @@ TOPICS = (
     "painting", "a bicycle", "the government", "an airport", "shopping", "health", "a wedding", "history", "a park",
 )  # fmt: skip
 # An opening in short sentences, which base and chat models alike carry on in kind.
-OPENING = "Easy English sentences about {topic}. Each is short. Read them aloud.\n\n{subject}"
+OPENING = "A story for young children about {topic}.\n\nThe sun was up. {subject}"
 
 
 def write_english(llm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, seed: int) -> list[str]:
@@ -57,18 +59,21 @@ def _write_batch(llm: PreTrainedModel, vocabulary: Vocabulary, seed: int) -> lis
     start = vocabulary.tokenizer.bos_token or ""
     openings = [start + OPENING.format(topic=choices.choice(TOPICS), subject=subject) for subject in subjects]
     ids, mask = pad_ids([vocabulary.encode_markup(opening) for opening in openings], vocabulary.pad_id, left=True)
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        written = llm.generate(
-            input_ids=ids.to(llm.device),
-            attention_mask=mask.to(llm.device),
-            do_sample=True,
-            top_k=40,
-            top_p=1.0,
-            temperature=1.0,
-            min_new_tokens=TOKENS_PER_TEXT,
-            max_new_tokens=TOKENS_PER_TEXT,
-            pad_token_id=vocabulary.pad_id,
-        )
+    generator = torch.Generator(llm.device).manual_seed(seed)
+
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        """Samples among the likeliest tokens. `do_sample` would draw a number for every token of the vocabulary."""
+        top = scores.topk(TOP_K)
+        drawn = top.values.softmax(-1).multinomial(1, generator=generator)
+        return scores.scatter_(1, top.indices.gather(1, drawn), torch.inf)
+
+    written = llm.generate(
+        input_ids=ids.to(llm.device),
+        attention_mask=mask.to(llm.device),
+        logits_processor=[draw],
+        do_sample=False,
+        max_new_tokens=TOKENS_PER_TEXT,
+        pad_token_id=vocabulary.pad_id,
+    )
     endings = vocabulary.decode(written[:, ids.shape[1] :], skip_special_tokens=True)
     return [subject + ending for subject, ending in zip(subjects, endings, strict=True)]

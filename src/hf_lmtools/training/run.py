@@ -72,24 +72,23 @@ def train_bridge(recipe: Recipe) -> TrainingResult:
         folder.open(_settings(recipe, model, [vars(corpus), data.task_rows], state.num_processes))
     state.wait_for_everyone()
 
-    def finish(step: str) -> None:
+    def finish(step: str, scores: dict[str, float]) -> None:
         if state.is_main_process:
-            folder.mark_finished(step, model)
+            folder.mark_finished(step, model, scores)
         state.wait_for_everyone()
 
     if recipe.warm_start.encoder_steps and not folder.load_if_finished("warm_start", model):
         sample = corpus.sample(recipe.warm_start.sentences, recipe.seed)
         warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed)
-        finish("warm_start")
+        finish("warm_start", {})
 
     rows = {"translate": (TranslationRows(corpus), TranslationRows(validation)), "answer": data.split_task_rows(recipe)}
-    scores = {}
     for name, (task, arguments) in phases.items():
         processor.task = task
         if not folder.load_if_finished(name, model):
             logger.info("Training %s", name)
-            scores[name] = _train_phase(model, processor, arguments, *rows[task], folder.last_checkpoint(name))
-            finish(name)
+            finish(name, _train_phase(model, processor, arguments, *rows[task], folder.last_checkpoint(name)))
+    scores = {name: folder.scores(name) for name in phases}
 
     model.set_stage(1).eval()
     if state.is_main_process:

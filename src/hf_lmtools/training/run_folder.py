@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
@@ -45,11 +46,15 @@ class RunFolder:
             model.load_state_dict(load_file(path))
         return finished
 
-    def mark_finished(self, step: str, model: nn.Module) -> None:
+    def mark_finished(self, step: str, model: nn.Module, scores: dict[str, float]) -> None:
         trained = {key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in SUB_CONFIGS}
         partial = self.work / f"{step}.partial"
-        save_file(trained, partial)
+        save_file(trained, partial, metadata={"scores": json.dumps(scores)})
         partial.replace(self.work / f"{step}.safetensors")
+
+    def scores(self, step: str) -> dict[str, float]:
+        with safe_open(self.work / f"{step}.safetensors", "pt") as file:
+            return json.loads(file.metadata()["scores"])
 
     def last_checkpoint(self, step: str) -> str | None:
         """The newest that is whole. Trainer writes its state last, so a kill while saving leaves that unreadable."""

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from tqdm.auto import tqdm, trange
 from transformers import get_linear_schedule_with_warmup
 
+from ..data.collator import pick
 from ..data.corpus import Corpus, Row
 from ..models.xbridge.languages import ENGLISH
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
@@ -22,6 +23,7 @@ ENCODER_TOKENS_PER_STEP = 1024
 DECODER_TOKENS_PER_STEP = 512
 LEARNING_RATE_TIMES_WIDTH = 4.0
 WARMUP_STEPS = 20
+MAX_AVERAGED_LANGUAGES = 8
 NO_TOKEN = -1
 
 
@@ -55,11 +57,15 @@ def warm_start_decoder(
     The decoder already writes all its languages from those, so languages that were never trained gain as much.
     """
     vocabulary, answer_ids, targets = processor.translator_vocabulary, [], []
+    translator = Translator(model.translator)
+    # T5's states depend on the target language, and their mean serves all languages far better than any one does.
+    languages = list(dict.fromkeys(pick(row["tgt_lang"], 0) for row in rows))
+    languages = languages[: 1 if translator.family.marker_is_forced else MAX_AVERAGED_LANGUAGES]
     for start in range(0, len(rows), SENTENCES_PER_BATCH):
         english = [row["english"].strip() for row in rows[start : start + SENTENCES_PER_BATCH]]
         ids, mask = _on(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
-        with torch.no_grad():
-            states = Translator(model.translator).encode(ids, mask)
+        markers = (_on(model, vocabulary.padded_markers([language] * len(english))) for language in languages)
+        states = torch.stack([translator.own_memory(ids, mask, *marker) for marker in markers]).mean(0)
         pooled = F.pad(pool_onto_llm_tokens(english, states, vocabulary, processor.llm_vocabulary), (0, 0, 0, 1))
         answers = [[*answer, processor.end_id] for answer in processor.llm_vocabulary.encode(english)]
         llm_ids, llm_mask = _on(model, pad_ids(answers, 0))

@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, GenerationConfig
 
+from hf_lmtools.models.xbridge.translators import Translator
+from hf_lmtools.nn.ragged import pad_ids
 from tests import reference
 from tests.tiny import FRENCH, GERMAN, LLMS, TRANSLATORS, batch_of
 
@@ -22,8 +24,9 @@ def texts_of(processor, output):
 
 
 def early_end(model, processor):
-    """A token that ends the first row early, which a random LLM would not do by itself."""
-    return int(generate(model, processor).english_sequences[0, 2])
+    """A token that ends some rows sooner than others, which a random LLM would not do by itself."""
+    rows = generate(model, processor).english_sequences.tolist()
+    return max(rows[0] + rows[1], key=lambda token: len({[*row, token].index(token) for row in rows}))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +135,39 @@ def test_cut_answers_are_marked_and_the_context_is_never_overrun(backbones):
     endless = generate(model, processor, TEXTS[:1], max_new_tokens=9999, suppress_tokens=[0])
     assert endless.truncated.tolist() == [True]
     assert endless.english_sequences.shape[1] + processor(TEXTS[:1], "de")["prompt_ids"].shape[1] == 512
+
+
+def test_rows_that_have_ended_leave_the_batch(backbones):
+    model, processor = backbones.bridge()
+    end, rows = early_end(model, processor), []
+    model.llm.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    output = generate(model, processor, eos_token_id=end)
+    assert rows == output.english_mask.sum(0).tolist() and rows[-1] < rows[0]
+
+
+@pytest.mark.parametrize("llm", ["llama", "gpt2", "gemma3"])
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 5.0}, {"do_sample": True, "top_k": 5}], ids=str)
+def test_packed_decoding_equals_the_stock_loop(backbones, llm, settings):
+    model, processor = backbones.bridge(llm=llm)
+    outputs = []
+    for attention in ("packed_sdpa", "sdpa"):
+        model.llm.set_attn_implementation(attention)
+        torch.manual_seed(0)
+        outputs.append(generate(model, processor, **settings))
+    assert_close(dict(outputs[0]), dict(outputs[1]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("translator", TRANSLATORS)
+def test_plain_translation_equals_the_stock_loop(backbones, translator):
+    model, processor = backbones.bridge(translator)
+    vocabulary = processor.translator_vocabulary
+    inputs = (
+        *pad_ids(vocabulary.sources(GERMAN, ["de"] * 8), vocabulary.pad_id),
+        *vocabulary.padded_markers(["fr"] * 8),
+    )
+    stock = Translator(model.translator).translate(*inputs, return_dict_in_generate=True).sequences
+    assert torch.equal(Translator(model.translator).translate(*inputs), stock)
+    assert len({int((row != vocabulary.pad_id).sum()) for row in stock}) > 1
 
 
 def test_label_columns_are_ignored(backbones):

@@ -4,6 +4,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hf_lmtools import XBridgeConfig, XBridgeForConditionalGeneration
+from hf_lmtools.models.xbridge import attention
 from hf_lmtools.models.xbridge import llm as llm_module
 from tests import reference
 from tests.tiny import ENGLISH, FRENCH, GERMAN, LLMS, ROWS, TRANSLATORS, batch_of, gradients
@@ -57,6 +58,12 @@ def test_an_llm_whose_head_we_do_not_know_keeps_its_own(backbones, monkeypatch):
 def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
     model, processor = backbones.bridge()
     model.llm.requires_grad_()
+    assert_matches_reference(model, batch_of(processor), 1)
+
+
+def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_MATMUL_LENGTH", 0)
+    model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.generation import GenerationMode
 from transformers.utils import ModelOutput
 
 from ...nn.ragged import unflatten
+from .attention import can_pack
+from .decoding import LLMDecoding
+from .packing import Rows
 
 if TYPE_CHECKING:
     from .modeling_xbridge import XBridgeForConditionalGeneration as Bridge
@@ -80,31 +82,35 @@ def answer_in_english(
 ) -> XBridgeGenerationOutput:
     """Runs the LLM on `prompt`, the four tensors that the processor makes of the source text."""
     input_ids, attention_mask, prompt_ids, prompt_mask = prompt
-    embeds = bridge.embed(prompt_ids, input_ids, attention_mask)
-    # One forward pass a token and a row, or the states seen on the way are not those of the answer returned.
-    mode = settings.get_generation_mode(kwargs.get("assistant_model"))
-    stepwise = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) and not (
-        settings.cache_implementation or settings.prefill_chunk_size or settings.guidance_scale
-    )
-    steps: list[Tensor] = []
+    llm, settings.return_dict_in_generate = bridge.llm, False
+    step_rows: list[Tensor] = []
+    step_states: list[Tensor] = []
 
     def keep(states: Tensor) -> None:
-        if keep_states and stepwise:
-            steps.append(states[:, -1].clone())  # a view would keep the whole prompt's states alive
+        if keep_states and len(step_states) < len(step_rows):
+            step_states.append(states[:, -1])
 
-    settings.return_dict_in_generate = False
-    with bridge.llm_runner.tap(bridge.llm, keep):
-        ids = bridge.llm.generate(
-            inputs_embeds=embeds, attention_mask=prompt_mask, generation_config=settings, **kwargs
-        )
+    if can_pack(llm, prompt_ids.shape[1] + settings.max_new_tokens) and LLMDecoding.supports(settings, kwargs):
+        rows = Rows.of(prompt_ids, prompt_mask)
+        embeds = bridge.embed(rows.ids, input_ids, attention_mask)
+        decoding = LLMDecoding(rows, embeds, step_rows.append)
+        # `generate` only measures these inputs; the loop has its own.
+        inputs = {"inputs_embeds": embeds, "attention_mask": prompt_mask, "custom_generate": decoding}
+    else:
+        inputs = {"inputs_embeds": bridge.embed(prompt_ids, input_ids, attention_mask), "attention_mask": prompt_mask}
+    with bridge.llm_runner.tap(llm, keep):
+        ids = llm.generate(**inputs, generation_config=settings, **kwargs)
     is_end = torch.isin(ids, ids.new_tensor(settings.eos_token_id or []))
     mask = is_end.cumsum(1) - is_end.long() == 0
 
     states = None
-    if steps:
-        states = torch.stack(steps[: ids.shape[1]], dim=1) * mask[..., None]
-    elif keep_states:
-        repeated = (tensor.repeat_interleave(len(ids) // len(embeds), dim=0) for tensor in prompt)
+    if step_states:
+        states = step_states[0].new_zeros(*ids.shape, step_states[0].shape[-1])
+        mask = torch.zeros_like(mask)  # a row stopped by another criterion has no state for its end token
+        for step, (running, seen) in enumerate(zip(step_rows, step_states, strict=True)):
+            states[running, step], mask[running, step] = seen, True
+    elif keep_states:  # beams are reordered on the way, so their states come from one more pass
+        repeated = (tensor.repeat_interleave(len(ids) // len(prompt_ids), dim=0) for tensor in prompt)
         states = unflatten(bridge.read(*repeated, ids, mask)[0], mask)
     return XBridgeGenerationOutput(
         english_sequences=ids, english_mask=mask, truncated=~is_end.any(1), llm_states=states

@@ -8,8 +8,8 @@ from langcodes import Language, LanguageTagError
 
 ENGLISH = "en"
 MAX_LISTED = 12
-# Individual languages that stand for a macrolanguage in NLLB, where CLDR names none or another.
-STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff", "prs": "prs", "tw": "tw"}
+# Individual languages that stand for a macrolanguage in NLLB, where CLDR names none.
+STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff"}
 
 
 @lru_cache(maxsize=4096)
@@ -43,23 +43,23 @@ def resolve_code(tag: str, codes: Collection[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def match_code(tag: str, codes: tuple[str, ...]) -> str | None:
-    """Matches exactly, never by nearness, which would take Twi for Akan or Galician for Spanish."""
+    """Matches exactly, never by nearness, which would take Galician for Spanish."""
     if tag in codes:
         return tag
     if (wanted := parse_tag(tag)) is None:
         return None
     offered = {code: language for code in codes if (language := parse_tag(code))}
-    matches = [code for code, language in offered.items() if language.language == wanted.language]
-    if not matches:
-        matches = [code for code, language in offered.items() if _macrolanguage(language) == _macrolanguage(wanted)]
+    script = wanted.maximize().script
+
+    def fit(code: str) -> tuple[bool, ...]:
+        language = offered[code]
+        same_script, same_region = language.maximize().script == script, language.territory == wanted.territory
+        return same_script, same_region, language.territory is None, language.language == wanted.language
+
+    matches = [code for code, language in offered.items() if _macrolanguage(language) == _macrolanguage(wanted)]
     if wanted.script:
-        matches = [code for code in matches if offered[code].script in (wanted.script, None)]
-    elif len(matches) > 1:
-        matches = [code for code in matches if offered[code].script in (wanted.maximize().script, None)]
-    if len(matches) > 1:
-        regional = [code for code in matches if offered[code].territory == wanted.territory]
-        matches = regional or [code for code in matches if offered[code].territory is None]
-    return matches[0] if len(matches) == 1 else None
+        matches = [code for code in matches if offered[code].script is None or offered[code].script == script]
+    return max(matches, key=fit, default=None)
 
 
 def _macrolanguage(language: Language) -> str | None:

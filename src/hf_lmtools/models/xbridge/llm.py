@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...nn.cross_entropy import chunked_cross_entropy
-from .packing import Packing, Rows, can_pack, enable_packing
+from .attention import can_pack, enable_packing
+from .packing import Packing, Rows
 
 
 class _StatesReached(Exception):
@@ -38,7 +39,7 @@ class LLMRunner:
             yield
 
     def read(
-        self, llm: PreTrainedModel, rows: Rows, embeds: Tensor, targets: Tensor | None = None
+        self, llm: PreTrainedModel, rows: Rows, embeds: Tensor, predicts_answer: Tensor, targets: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the states `(answer tokens, hidden)` that predict the answers, and the summed loss of `targets`.
 
@@ -46,10 +47,10 @@ class LLMRunner:
         """
         if can_pack(llm, embeds.shape[1]):
             packing = Packing.of(rows)
-            inputs, wanted = packing.model_inputs(embeds), packing.to_grid[rows.predicts_answer]
+            inputs, wanted = packing.model_inputs(embeds), packing.to_grid[predicts_answer]
         else:
             inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
-            wanted = rows.predicts_answer.flatten().nonzero()[:, 0]
+            wanted = predicts_answer.flatten().nonzero()[:, 0]
 
         def select(grid: Tensor) -> Tensor:
             return grid.flatten(0, 1).index_select(0, wanted)

@@ -73,6 +73,9 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
 
     def _backbones_attached(self) -> None:
         self.llm_runner = LLMRunner(self.llm, self.config.llm_layer)
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            if getattr(self.generation_config, name) is None:
+                setattr(self.generation_config, name, getattr(self.llm.generation_config, name))
         self.set_stage(self.config.stage)
 
     def set_stage(self, stage: int) -> Self:
@@ -154,12 +157,11 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         if decoder_side:
             assert tgt_lang_ids is not None and tgt_lang_mask is not None and target_ids is not None
             assert english_ids is not None and english_attention_mask is not None
+            decoder, marker = self.decoder, (tgt_lang_ids[:, 0], tgt_lang_mask[:, 0])
             with self.autocast():
-                decoder = self.decoder
                 memory = unflatten(self.map_states(llm_states, labels[answer_mask]), answer_mask)
-                summed = decoder.cross_entropy(memory, answer_mask, tgt_lang_ids[:, 0], tgt_lang_mask[:, 0], target_ids)
-            with torch.no_grad():
-                english = decoder.encode(english_ids, english_attention_mask)
+                summed = decoder.cross_entropy(memory, answer_mask, *marker, target_ids)
+            english = decoder.own_memory(english_ids, english_attention_mask, *marker)
             cost = transport_cost(english, english_attention_mask.bool(), memory, answer_mask)
             losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / examples}
             total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
@@ -236,9 +238,12 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         score: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Runs the LLM over given answers. Returns the states that predict them and, if asked, their summed loss."""
-        rows = Rows.join(prompt_ids, prompt_attention_mask, answer_ids, answer_mask)
+        # An answer's last token is predicted but never read.
+        ids = torch.cat([prompt_ids, answer_ids[:, :-1]], dim=1)
+        rows = Rows.of(ids, torch.cat([prompt_attention_mask.bool(), answer_mask[:, 1:]], dim=1))
+        predicts_answer = rows.mask & (rows.mask.cumsum(1) >= prompt_attention_mask.sum(1, keepdim=True))
         embeds = self.embed(rows.ids, input_ids, attention_mask)
-        return self.llm_runner.read(self.llm, rows, embeds, answer_ids[answer_mask] if score else None)
+        return self.llm_runner.read(self.llm, rows, embeds, predicts_answer, answer_ids[answer_mask] if score else None)
 
     @torch.no_grad()
     def answer_states(

@@ -5,16 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from ...nn.ragged import length_mask, unflatten
 
 SOURCE_SLOT = -1
 """Stands in `prompt_ids` for one mapped encoder state, or for the boundary vector after the last of them."""
-
-PACKED_ATTENTION = "packed_sdpa"
 
 
 def fill_slots(ids: Tensor, embedding: nn.Module, mapped: Tensor, prompt_offsets: Tensor | None) -> Tensor:
@@ -36,20 +31,16 @@ def _first_slot(ids: Tensor) -> Tensor:
 
 @dataclass
 class Rows:
-    """Prompts followed by their answers, padded on the right."""
+    """The LLM's ids, padded on the right."""
 
     ids: Tensor
     mask: Tensor
-    predicts_answer: Tensor
-    """Marks the positions from the prompt's last to the one that predicts the answer's last token."""
 
     @classmethod
-    def join(cls, prompt_ids: Tensor, prompt_mask: Tensor, answer_ids: Tensor, answer_mask: Tensor) -> "Rows":
-        # An answer's last token is predicted but never read.
-        real = torch.cat([prompt_mask.bool(), answer_mask[:, 1:]], dim=1)
+    def of(cls, ids: Tensor, real: Tensor) -> "Rows":
+        """Drops the padding, wherever it was."""
         mask = length_mask(real.sum(1))
-        ids = unflatten(torch.cat([prompt_ids, answer_ids[:, :-1]], dim=1)[real], mask)
-        return cls(ids, mask, mask & (mask.cumsum(1) >= prompt_mask.sum(1, keepdim=True)))
+        return cls(unflatten(ids[real.bool()], mask), mask)
 
     def shared_length(self) -> int:
         """How many tokens before the mapped text are the same in every row, and so need computing only once."""
@@ -89,41 +80,3 @@ class Packing:
             "attention_mask": embeds.new_zeros(1, 1, 1, 1),
             "packing": self,
         }
-
-
-def packed_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    packing: Packing | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """SDPA, for which packed rows are spread out again: the rest of a layer, where the work is, sees no padding."""
-    if packing is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    query, key, value = (packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (query, key, value))
-    output, _ = sdpa_attention_forward(module, query, key, value, None, **kwargs | {"is_causal": True})
-    return packing.pack(output), None
-
-
-AttentionInterface.register(PACKED_ATTENTION, packed_attention)
-AttentionMaskInterface.register(PACKED_ATTENTION, sdpa_mask)
-
-
-def enable_packing(llm: PreTrainedModel) -> None:
-    """Switches to packed attention if tokens meet nowhere but in SDPA. Unpacked input is treated as before."""
-    layer_types = set(getattr(llm.config.get_text_config(), "layer_types", None) or ())
-    if (
-        llm.config._attn_implementation == "sdpa"
-        and llm._supports_attention_backend
-        and layer_types <= {"full_attention", "sliding_attention"}
-    ):
-        llm.set_attn_implementation(PACKED_ATTENTION)
-
-
-def can_pack(llm: PreTrainedModel, longest: int) -> bool:
-    config = llm.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or longest
-    return config._attn_implementation == PACKED_ATTENTION and longest <= window

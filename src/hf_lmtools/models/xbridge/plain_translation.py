@@ -25,8 +25,8 @@ def translate_plainly(
     translations = [""] * len(texts)
     for batch in batches_by_length(texts, batch_size):
         sources = vocabulary.sources([texts[index] for index in batch], [src_lang] * len(batch))
-        marker_ids, _ = vocabulary.padded_markers([tgt_lang] * len(batch))
-        inputs = (tensor.to(translator.device) for tensor in (*pad_ids(sources, vocabulary.pad_id), marker_ids))
+        markers = vocabulary.padded_markers([tgt_lang] * len(batch))
+        inputs = (tensor.to(translator.device) for tensor in (*pad_ids(sources, vocabulary.pad_id), *markers))
         ids = Translator(translator).translate(*inputs, **settings)
         for index, text in zip(batch, vocabulary.decode(ids, skip_special_tokens=True), strict=True):
             translations[index] = text.strip()

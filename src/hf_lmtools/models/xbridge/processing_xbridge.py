@@ -117,6 +117,11 @@ class XBridgeProcessor(ProcessorMixin):
     def end_id(self) -> int:
         return self.tokenizer.convert_tokens_to_ids(self.end_token)
 
+    @property
+    def pad_token_id(self) -> int:
+        """What `Seq2SeqTrainer` pads generated ids with."""
+        return self.translator_vocabulary.pad_id if self.use_decoder else self.end_id
+
     def __call__(
         self,
         text: Texts,

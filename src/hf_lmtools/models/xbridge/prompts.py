@@ -14,11 +14,7 @@ FIELDS = re.compile(f"({re.escape(SOURCE)}|{re.escape(TEXT)})")
 
 # For each task, a system message and a user's message.
 CHAT_PROMPTS = {
-    "translate": (
-        "The user sends a word-for-word gloss of a foreign sentence. Rewrite it as one fluent English sentence with "
-        "the same meaning, and add nothing.",
-        SOURCE,
-    ),
+    "translate": ("Repeat the user's sentence in fluent English.", SOURCE),
     "answer": (
         "The user sends a request twice, as a gloss and in its own language. Answer in English.",
         f"{SOURCE}\n{TEXT}",

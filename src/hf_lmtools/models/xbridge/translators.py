@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...nn.cross_entropy import chunked_cross_entropy
+from .decoding import TranslatorDecoding
 
 IGNORE_INDEX = -100
 
@@ -63,6 +64,12 @@ class Translator:
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         return self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
+    @torch.no_grad()
+    def own_memory(self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor) -> Tensor:
+        """The states of a text that the decoder reads in plain translation. T5's depend on the target language."""
+        states = self.encode(*self._encoder_inputs(input_ids, attention_mask, marker_ids, marker_mask))
+        return states[:, -input_ids.shape[1] :]
+
     def cross_entropy(
         self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, target_ids: Tensor
     ) -> Tensor:
@@ -82,36 +89,45 @@ class Translator:
         """Generates a text for each memory, in the marker's language."""
         lengths = memory_mask.sum(1)
         memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
-        return self.generate(
-            lengths,
-            encoder_outputs=BaseModelOutput(last_hidden_state=memory),
-            attention_mask=memory_mask,
-            decoder_input_ids=start_ids,
-            **settings,
+        return self._generate(memory, memory_mask, start_ids, lengths, settings)
+
+    def translate(
+        self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, **settings: Any
+    ) -> Tensor:
+        """Plain translation, as the translator's makers meant it."""
+        ids, mask = self._encoder_inputs(input_ids, attention_mask, marker_ids, marker_mask)
+        return self._generate(
+            self.encode(ids, mask), mask, self._start_ids(marker_ids), attention_mask.sum(1), settings
         )
 
-    def translate(self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, **settings: Any) -> Tensor:
-        """Plain translation into one language, as the translator's makers meant it."""
-        lengths = attention_mask.sum(1)
-        if not self.family.marker_is_forced:
-            input_ids = torch.cat([marker_ids, input_ids], dim=1)
-            attention_mask = torch.cat([torch.ones_like(marker_ids), attention_mask], dim=1)
-        start_ids = self._start_ids(marker_ids)
-        return self.generate(
-            lengths, input_ids=input_ids, attention_mask=attention_mask, decoder_input_ids=start_ids, **settings
-        )
-
-    def generate(self, source_lengths: Tensor, **arguments: Any) -> Tensor:
+    def _generate(
+        self, memory: Tensor, mask: Tensor, start_ids: Tensor, source_lengths: Tensor, options: dict[str, Any]
+    ) -> Tensor:
         """Greedy unless told otherwise, whatever the checkpoint prefers: M2M100 would use five beams."""
-        defaults: dict[str, Any] = {"num_beams": 1, "do_sample": False, "use_cache": True, "forced_bos_token_id": None}
-        if "max_new_tokens" in arguments:
-            defaults["max_length"] = None
-        elif "max_length" not in arguments:
-            positions = getattr(self.model.config, "max_position_embeddings", None)
-            limit = RowLimit(source_lengths, positions)
-            defaults |= {"max_length": int(limit.lengths.max()) + 1, "max_new_tokens": None}
+        settings = GenerationConfig(num_beams=1, do_sample=False, use_cache=True)
+        arguments = settings.update(**options)
+        if settings.max_new_tokens is None and settings.max_length is None:
+            limit = RowLimit(source_lengths, getattr(self.model.config, "max_position_embeddings", None))
+            settings.max_length = int(limit.lengths.max()) + 1  # never reached, so mBART forces no end token there
             arguments["stopping_criteria"] = StoppingCriteriaList([*arguments.get("stopping_criteria", ()), limit])
-        return self.model.generate(**defaults | arguments)
+        elif settings.max_new_tokens is not None:  # as a length, or the checkpoint's own `max_length` draws a warning
+            settings.max_length, settings.max_new_tokens = start_ids.shape[1] + settings.max_new_tokens, None
+        if TranslatorDecoding.supports(settings, arguments):
+            arguments["custom_generate"] = TranslatorDecoding()
+        return self.model.generate(
+            encoder_outputs=BaseModelOutput(last_hidden_state=memory),
+            attention_mask=mask,
+            decoder_input_ids=start_ids,
+            generation_config=settings,
+            **arguments,
+        )
+
+    def _encoder_inputs(
+        self, ids: Tensor, mask: Tensor, marker_ids: Tensor, marker_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if self.family.marker_is_forced:
+            return ids, mask
+        return torch.cat([marker_ids, ids], dim=1), torch.cat([marker_mask, mask], dim=1)
 
     def _condition(
         self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor

@@ -1,0 +1,77 @@
+"""Holds a bridge against what its backbones do without it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from transformers import AutoModelForSeq2SeqLM
+
+from ..data.corpus import Corpus
+from ..metrics.translation import translation_scores
+from ..models.xbridge.languages import ENGLISH, parse_tag
+from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ..models.xbridge.plain_translation import translate_plainly
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..models.xbridge.vocabularies import TranslatorVocabulary
+from ..nn.precision import default_device
+from ..pipelines.answering import answer_texts
+
+MAX_ANSWER_TOKENS = 96
+
+
+@dataclass
+class Direction:
+    source: str
+    target: str
+    chrf: float
+    plain_chrf: float | None
+    """`None` if the backbones cannot translate this direction by themselves."""
+    outputs: list[str]
+
+
+def compare_with_plain_translation(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> list[Direction]:
+    """Scores each of the corpus's first two languages into English and into the other."""
+    model.to(default_device())
+    languages, references = list(corpus.sources)[:2], {ENGLISH: corpus.english, **corpus.targets}
+    directions = []
+    for source in languages:
+        texts = corpus.sources[source]
+        targets = [ENGLISH, *(language for language in languages if language != source and processor.use_decoder)]
+        count = len(texts)
+        answers = answer_texts(
+            model, processor, texts, [source] * count, [targets] * count, max_new_tokens=MAX_ANSWER_TOKENS
+        )
+        plain = _plain_translator(model, processor, texts, source)
+        for column, target in enumerate(targets):
+            outputs = [row[column]["generated_text"] for row in answers]
+            chrf = translation_scores(outputs, references[target])["chrf"]
+            plain_chrf = translation_scores(plain(target), references[target])["chrf"] if plain else None
+            directions.append(Direction(source, target, chrf, plain_chrf, outputs))
+    return directions
+
+
+def _plain_translator(
+    model: Bridge, processor: XBridgeProcessor, texts: Sequence[str], source: str
+) -> Callable[[str], list[str]] | None:
+    """The translator alone or, if a T5 reads for it, that model into English and the translator from there."""
+    if model.encoder is None:
+        return lambda target: translate_plainly(
+            model.translator, processor.translator_vocabulary, texts, source, target
+        )
+    vocabulary, language = processor.encoder_vocabulary, parse_tag(source)
+    if not (isinstance(vocabulary, TranslatorVocabulary) and language and model.encoder.config.model_type == "t5"):
+        return None
+    record = model.config.backbones["encoder"]
+    reader = AutoModelForSeq2SeqLM.from_pretrained(
+        record["name"], revision=record["revision"], dtype=model.encoder.dtype
+    )
+    if type(vocabulary) is TranslatorVocabulary:  # Flan-T5 takes its instruction in words
+        instruction = vocabulary.encode_markup(f"translate {language.language_name()} to English:")
+        vocabulary = TranslatorVocabulary(vocabulary.tokenizer, {ENGLISH: instruction})
+    english = translate_plainly(reader.to(model.device), vocabulary, texts, source, ENGLISH)
+
+    def translate(target: str) -> list[str]:
+        if target == ENGLISH:
+            return english
+        return translate_plainly(model.translator, processor.translator_vocabulary, english, ENGLISH, target)
+
+    return translate

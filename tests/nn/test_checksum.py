@@ -1,0 +1,12 @@
+import torch
+
+from hf_lmtools.nn.checksum import weight_checksum
+
+
+def test_it_ignores_the_dtype_and_sees_changes_that_cancel_in_a_plain_sum():
+    layer = torch.nn.Linear(2, 1, bias=False).requires_grad_(False)
+    layer.weight[0] = torch.tensor([1.25, 1.7])
+    before = weight_checksum(layer)
+    assert weight_checksum(layer.bfloat16()) == before
+    layer.weight[0] += torch.tensor([0.125, -0.125])
+    assert weight_checksum(layer) != before

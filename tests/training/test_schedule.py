@@ -1,0 +1,29 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_lmtools.training.schedule import Schedule
+
+
+@given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
+def test_a_round_visits_every_row_once_a_pass_and_each_block_in_one_stretch(rows, batch, block, passes, world):
+    visits = Counter()
+    for rank in range(world):
+        schedule = Schedule(rows, batch, block, passes, seed=1, world_size=world, rank=rank)
+        blocks = []
+        for number in range(schedule.batches_per_epoch * passes):
+            visit = schedule.visit(number)
+            assert 0 < len(visit.slots) <= batch
+            assert len(schedule.block_rows(visit.block)) <= block * batch
+            visits.update((row, visit.turn) for row in schedule.block_rows(visit.block)[visit.slots].tolist())
+            blocks.append(visit.block)
+        assert blocks == sorted(blocks)
+    assert set(visits) == {(row, turn) for row in range(rows) for turn in range(passes)}
+    assert visits.total() == passes * (rows + -rows % world)
+
+
+def test_each_epoch_has_its_own_order():
+    schedule = Schedule(num_rows=50, batch_size=50, block_batches=1, passes=1, seed=0)
+    first, second = (schedule.block_rows(schedule.visit(number).block).tolist() for number in (0, 1))
+    assert first != second and sorted(first) == sorted(second)
