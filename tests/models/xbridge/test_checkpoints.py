@@ -184,11 +184,12 @@ def test_auto_processor_never_returns_a_bare_tokenizer(backbones, tmp_path, monk
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     program = f"""
 from transformers import AutoProcessor
+folder = {str(tmp_path / "bridge")!r}
 try:
-    print(type(AutoProcessor.from_pretrained({str(tmp_path / "bridge")!r}, trust_remote_code=False)).__name__)
+    print(type(AutoProcessor.from_pretrained(folder, trust_remote_code=False)).__name__)
 except ValueError:
     print("refused")
-print(AutoProcessor.from_pretrained({str(tmp_path / "bridge")!r}, trust_remote_code=True)({GERMAN[0]!r}, "de").input_ids.tolist())
+print(AutoProcessor.from_pretrained(folder, trust_remote_code=True)({GERMAN[0]!r}, "de").input_ids.tolist())
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines() == ["refused", str(processor(GERMAN[0], "de").input_ids.tolist())]

@@ -1,0 +1,97 @@
+"""Measures the CPU recipe on Multi30k, and the paper's recipe in the same time. See docs/benchmarks.md.
+
+.venv/bin/python scripts/study_multi30k.py default --translator T --multi30k FOLDER --output_dir runs/default
+.venv/bin/python scripts/study_multi30k.py paper --translator T --multi30k FOLDER --output_dir runs/paper
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from transformers import pipeline
+
+from hf_lmtools import read_corpus
+from hf_lmtools.metrics.translation import translation_scores
+from hf_lmtools.training.run_folder import RunFolder
+
+CONFIGS = Path(__file__).parents[1] / "configs/xbridge"
+LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEST = "test_2016_flickr"
+EARLY_SECONDS = 150
+TUNING_SENTENCES = 200
+
+
+def start_training(args, config, folder, *flags):
+    command = [Path(sys.executable).with_name("hf-lmtools"), "train", "xbridge", "--config", CONFIGS / config]
+    command += ["--translator", args.translator, "--llm", LLM, "--data", args.multi30k / "train"]
+    command += ["--languages", "de", "fr", "--output_dir", folder, *flags]
+    return subprocess.Popen(list(map(str, command)), stdout=sys.stderr), time.monotonic()
+
+
+def seconds_taken(process, started):
+    if process.wait():
+        sys.exit("Training failed.")
+    return round(time.monotonic() - started)
+
+
+def bleu(args, folder, split, directions, sentences=None):
+    corpus = read_corpus(args.multi30k / split, ["de", "fr", "cs"])
+    sides = {language: texts[:sentences] for language, texts in {"en": corpus.english, **corpus.sources}.items()}
+    bridge, scores = pipeline("xbridge", model=str(folder), batch_size=64, max_new_tokens=64), {}
+    for source, targets in directions.items():
+        answers = bridge(sides[source], src_lang=source, tgt_langs=targets)
+        for column, target in enumerate(targets):
+            outputs = [row[column]["generated_text"] for row in answers]
+            scores[f"{source}-{target}"] = round(translation_scores(outputs, sides[target])["bleu"], 1)
+    return scores
+
+
+def report(**figures):
+    print(json.dumps(figures), flush=True)
+
+
+def study_default(args):
+    """Scores the finished run, and the last checkpoint that it had saved after a quarter of ten minutes."""
+    final, early = args.output_dir / "final", args.output_dir / "early"
+    run = start_training(args, "cpu.yaml", final)
+    time.sleep(EARLY_SECONDS)
+    if checkpoint := RunFolder(final, overwrite=True).last_checkpoint("stage1"):
+        shutil.copytree(checkpoint, early)
+    report(seconds=seconds_taken(*run), **bleu(args, final, args.split, {"de": ["en", "fr", "cs"], "cs": ["en"]}))
+    if checkpoint:
+        report(seconds=EARLY_SECONDS, checkpoint=Path(checkpoint).name, **bleu(args, early, args.split, {"de": ["en"]}))
+
+
+def study_paper(args):
+    """Scores each learning rate on validation text, and the best of them on the test set."""
+    tuned = {}
+    for rate in args.learning_rates:
+        folder = args.output_dir / f"{args.steps}-steps-at-{rate}"
+        phase = {"learning_rate": rate, "batch_size": args.batch_size, "max_steps": args.steps}
+        flags = [f"--stage1.{name}={value}" for name, value in phase.items()]
+        # Both spare it time: no sources to make, and no validation.
+        flags += ["--synthetic_sources=false", "--validation_sentences=0"]
+        seconds = seconds_taken(*start_training(args, "paper.yaml", folder, *flags))
+        tuned[folder] = bleu(args, folder, "val", {"de": ["en"]}, TUNING_SENTENCES)["de-en"]
+        report(**phase, seconds=seconds, validation=tuned[folder])
+    if args.split != "val":
+        best = max(tuned, key=tuned.get)
+        report(best=best.name, **bleu(args, best, args.split, {"de": ["en"]}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", choices=["default", "paper"])
+    parser.add_argument("--translator", required=True)
+    parser.add_argument("--multi30k", type=Path, required=True, help="holds train.en, val.de and so on")
+    parser.add_argument("--output_dir", type=Path, required=True)
+    parser.add_argument("--split", choices=["val", TEST], default=TEST)
+    parser.add_argument("--learning_rates", type=float, nargs="+", default=[1e-3, 3e-3], help="for the paper's")
+    parser.add_argument("--batch_size", type=int, default=16, help="for the paper's")
+    parser.add_argument("--steps", type=int, default=480, help="for the paper's: as many as take ten minutes")
+    arguments = parser.parse_args()
+    {"default": study_default, "paper": study_paper}[arguments.recipe](arguments)

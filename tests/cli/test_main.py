@@ -1,0 +1,88 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from hf_lmtools.cli import train
+from hf_lmtools.cli.main import main
+from tests.tiny import GERMAN, write_corpus
+
+CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
+BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
+BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2"]
+
+
+def parse(config, *flags):
+    return train.recipe_from(train.parser().parse_args([f"--config={config}", "--output_dir=out", *flags]))
+
+
+@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_recipe_trains(backbones, tmp_path, capsys, config):
+    flags = [f"--translator={backbones['nllb']}", f"--llm={backbones['llama']}", f"--data={write_corpus(tmp_path)}"]
+    flags += ["--languages", "de", "fr", f"--output_dir={tmp_path}/out", "--synthetic_sources=false", "--json", *BRIEF]
+    assert main(["train", "xbridge", f"--config={config}", *flags]) == 0
+    printed = capsys.readouterr()
+    assert "english_chrf" in json.loads(printed.out)["validation"]["stage1"]
+    assert "100%" in printed.err and "' -> " in printed.err
+
+
+def test_flags_override_the_yaml_and_the_yaml_the_defaults():
+    recipe = parse(CONFIGS / "cpu.yaml", "--stage1.learning_rate", "3e-4", "--languages", "de", "no")
+    assert (recipe.stage1.learning_rate, recipe.stage1.batch_size, recipe.languages) == (3e-4, 8, ["de", "no"])
+    assert (recipe.stage1_decoder.learning_rate, recipe.stage3.epochs) == (1e-4, 3)
+
+
+def test_the_papers_recipe():
+    recipe = parse(CONFIGS / "paper.yaml")
+    for phase in (recipe.stage1, recipe.stage2, recipe.stage3):
+        assert (phase.learning_rate, phase.batch_size, phase.epochs, phase.max_steps) == (2e-5, 128, 3, None)
+    assert recipe.joint and not (recipe.use_chat_template or recipe.warm_start.encoder_steps)
+
+
+def test_the_quickstart_reloads_and_compares(backbones, tmp_path, capsys):
+    flags = [f"--translator={backbones['t5']}", f"--encoder={backbones['t5']}", f"--llm={backbones['llama']}"]
+    flags += [f"--data={write_corpus(tmp_path)}", f"--output_dir={tmp_path}/out", *BRIEF]
+    assert main(["quickstart", f"--config={CONFIGS / 'quickstart.yaml'}", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in (" -> en: ", " -> fr: ", "plain translation", "fr -> de"))
+
+
+@pytest.fixture(scope="module")
+def generate(backbones, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bridge")
+    for part in backbones.bridge():
+        part.save_pretrained(folder)
+    return ["generate", f"--model={folder}", "--src_lang=de", "--max_new_tokens=4", "--decoder.max_new_tokens=6"]
+
+
+def test_generate_keeps_lines_aligned_from_arguments_files_and_standard_input(generate, tmp_path, capsys, monkeypatch):
+    assert main([*generate, "--tgt_lang=fr,cs", "--json", *GERMAN[:2]]) == 0
+    records = [json.loads(line) for line in capsys.readouterr().out.split("\n")[:-1]]
+    assert [(record["text"], record["tgt_lang"]) for record in records] == [
+        (t, x) for t in GERMAN[:2] for x in ("fr", "cs")
+    ]
+    cells = [" ".join(record["generated_text"].split()) for record in records]
+
+    content = f"\ufeff{GERMAN[0]}\r\n\r\n{GERMAN[1]}\r\n".encode()
+    (tmp_path / "in.txt").write_bytes(content)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    for flags in ([f"--input={tmp_path}/in.txt"], []):
+        assert main([*generate, "--tgt_lang=fr,cs", *flags]) == 0
+        assert capsys.readouterr().out == "{}\t{}\n\n{}\t{}\n".format(*cells)
+
+
+def test_texts_that_look_like_yaml_stay_text(generate, capsys):
+    texts = ["007", "null", "a: b", "[1, 2]"]
+    assert main([*generate, "--json", *texts]) == 0
+    assert [json.loads(line)["text"] for line in capsys.readouterr().out.split("\n")[:-1]] == texts
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--tgt_lang=xx", "Ja"], "Unknown language 'xx'"), ([" "], "is empty"), (["--input=nowhere"], "nowhere")],
+)
+def test_a_mistake_is_one_line_and_a_failing_exit(generate, capsys, flags, message):
+    assert main([*generate, *flags]) == 1
+    printed = capsys.readouterr()
+    assert not printed.out and message in printed.err.splitlines()[-1] and "Traceback" not in printed.err
