@@ -7,7 +7,7 @@ from hf_lmtools.metrics.translation import translation_scores
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 
 
-def test_a_briefly_trained_bridge_translates_a_language_it_never_saw(shared, tmp_path):
+def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(shared, tmp_path):
     recipe = Recipe(
         output_dir=str(tmp_path / "out"),
         llm="HuggingFaceTB/SmolLM2-135M-Instruct",

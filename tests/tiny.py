@@ -45,6 +45,8 @@ LLMS = {
     "gemma3": ("gemma3_text", {**GQA, "head_dim": 8, "query_pre_attn_scalar": 8}),
     "short_window": ("mistral", {**GQA, "sliding_window": 16}),
     "granite": ("granite", {**GQA, "embedding_multiplier": 3.0, "logits_scaling": 2.0}),
+    "nemotron": ("nemotron", GQA),  # claims to pass arguments on to its attention, and does not
+    "opt": ("opt", {**LLM_SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 24, "init_std": 0.3}),
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 3, "n_head": 4, **INIT}),
     "lfm2": ("lfm2", {**GQA, "layer_types": ["conv", "full_attention", "conv"]}),
 }

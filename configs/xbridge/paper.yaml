@@ -1,7 +1,7 @@
 # The recipe of Bu and Feng (arXiv 2603.17512). Add --data for stage 1 and --task_data for stages 2 and 3.
 translator: facebook/nllb-200-distilled-1.3B
 llm: meta-llama/Meta-Llama-3-8B
-languages: [bn, de, es, fr, ja, ru, sw, te, th, zh]
+languages: [bn, de, es, fr, ja, ru, sw, th, zh]
 synthetic_sources: true
 use_chat_template: false
 joint: true

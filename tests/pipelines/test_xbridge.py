@@ -46,6 +46,12 @@ def test_the_answer_is_in_the_askers_language_by_default(pipe):
     assert pipe([], src_lang="de") == []
 
 
+def test_an_answer_cut_by_the_decoder_says_so(pipe):
+    whole_english = {"eos_token_id": list(range(pipe.model.llm.config.vocab_size))}
+    (answers,) = pipe(GERMAN[0], src_lang="de", tgt_langs=["en", "fr"], **whole_english)
+    assert [answer["truncated"] for answer in answers] == [False, True]
+
+
 def test_a_bad_text_anywhere_stops_the_call_before_any_generation(pipe, monkeypatch):
     monkeypatch.setattr(pipe.model, "generate", None)
     with pytest.raises(ValueError, match=r"`text\[8\]` is empty"):

@@ -11,6 +11,7 @@ from transformers import AutoConfig, pipeline
 
 from ..data.files import decode, read_lines, split_lines
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
+from ..models.xbridge.languages import ENGLISH, is_english
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..pipelines.answering import DEFAULT_BATCH_SIZE
 
@@ -44,8 +45,9 @@ def run(args: Namespace) -> str:
     if not isinstance(AutoConfig.from_pretrained(args.model), XBridgeConfig):
         raise ValueError(f"{args.model} is no bridge. Pass the output_dir of `hf-lmtools train xbridge`.")
     processor = XBridgeProcessor.from_pretrained(args.model)
-    processor(texts, args.src_lang)  # a bad text or language shows before the models load
-    languages = args.tgt_lang.split(",") if args.tgt_lang else [args.src_lang if processor.use_decoder else "en"]
+    languages = args.tgt_lang.split(",") if args.tgt_lang else [args.src_lang if processor.use_decoder else ENGLISH]
+    # A bad text or language shows here, before the models load.
+    processor(texts, args.src_lang, tgt_langs=[tag for tag in languages if not is_english(tag)] or None)
 
     settings = {"max_new_tokens": args.max_new_tokens, "num_beams": args.num_beams, **args.generation}
     answers = pipeline("xbridge", model=args.model, processor=processor, batch_size=args.batch_size)(
@@ -56,8 +58,8 @@ def run(args: Namespace) -> str:
         decoder_kwargs=args.decoder,
         **settings,
     )
-    if cut := sum(row[0]["truncated"] for row in answers):
-        logger.warning("%d of %d answers ran into the token limit. Raise --max_new_tokens.", cut, len(answers))
+    if cut := sum(any(answer["truncated"] for answer in row) for row in answers):
+        logger.warning("%d of %d answers were cut at a token limit. --json shows which.", cut, len(answers))
     if args.json:
         records = ({"text": text, **answer} for text, row in zip(texts, answers, strict=True) for answer in row)
         return "\n".join(json.dumps(record, ensure_ascii=False) for record in records)

@@ -5,7 +5,7 @@ from importlib.resources import as_file, files
 
 from jsonargparse import Namespace
 from tabulate import tabulate
-from transformers import AutoModel, AutoProcessor
+from transformers import AutoModel, AutoProcessor, logging
 
 from ..data.corpus import Corpus, read_corpus
 from ..training.comparison import compare_with_plain_translation
@@ -17,6 +17,7 @@ SHOWN_SENTENCES = 3
 
 
 def run(args: Namespace) -> str:
+    logging.set_verbosity_error()  # reading with half of Flan-T5 draws a report on the unused half
     recipe = recipe_from(args)
     held_out = _held_out_text(recipe, train_bridge(recipe).validation)
     model, processor = AutoModel.from_pretrained(recipe.output_dir), AutoProcessor.from_pretrained(recipe.output_dir)

@@ -21,7 +21,8 @@ def parser() -> ArgumentParser:
 def recipe_from(args: Namespace) -> Recipe:
     options = {name: value for name, value in args.as_dict().items() if name not in ("config", "json")}
     phases = {name: Phase(**options[name]) for name in ("stage1", "stage1_decoder", "stage2", "stage3")}
-    return Recipe(**options | phases | {"warm_start": WarmStart(**options["warm_start"])})
+    options.update(phases, warm_start=WarmStart(**options["warm_start"]))
+    return Recipe(**options)
 
 
 def run(args: Namespace) -> str:

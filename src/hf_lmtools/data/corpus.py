@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
-
 from ..models.xbridge.languages import ENGLISH, is_english, match_code, parse_tag
 from .files import TABLE_SUFFIXES, read_lines, read_table
 
@@ -49,7 +47,7 @@ class Corpus:
         return self.select(index for index, text in enumerate(self.english) if text not in seen), held
 
 
-class TranslationRows(Dataset):
+class TranslationRows(Sequence[Row]):
     """One row for each sentence and source language. A row lists every target language; epochs take them in turn."""
 
     def __init__(self, corpus: Corpus) -> None:
@@ -60,7 +58,7 @@ class TranslationRows(Dataset):
     def __len__(self) -> int:
         return len(self.corpus) * len(self.corpus.sources)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
         corpus = self.corpus
         sentence, side = divmod(range(len(self))[index], len(corpus.sources))
         language = list(corpus.sources)[side]

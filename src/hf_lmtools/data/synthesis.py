@@ -32,6 +32,8 @@ def complete_corpus(
     missing = [language for language in languages if synthetic_sources or language not in corpus.sources]
     if not missing:
         return corpus
+    if not corpus:
+        return Corpus([], {language: [] for language in languages})
     if model.translator is None:
         raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
     vocabulary, limit = processor.translator_vocabulary, processor.limits["translator"]

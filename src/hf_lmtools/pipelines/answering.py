@@ -49,18 +49,19 @@ def answer_texts(
 
     answers: list[list[Answer]] = [[] for _ in texts]
     for rows, width, inputs in tqdm(batches, desc="Generating", unit=" batches", disable=not progress):
-        output = model.generate(**inputs.to(model.device), return_dict_in_generate=True, **settings)
+        output: Any = model.generate(**inputs.to(model.device), return_dict_in_generate=True, **settings)
         english, truncated = processor.decode_english(output.english_sequences), output.truncated.tolist()
-        decoded = processor.batch_decode(output.sequences, skip_special_tokens=True) if width else []
+        decoded = _decode(processor, output.sequences) if width else []
         for position, row in enumerate(rows):
             written = dict(zip(foreign[row], decoded[position * width :], strict=False))
-            answers[row] = [
-                {
-                    "generated_text": written.get(language, english[position]).strip(),
-                    "english_text": english[position],
-                    "tgt_lang": language,
-                    "truncated": truncated[position],
-                }
-                for language in targets[row]
-            ]
+            for language in targets[row]:
+                text, cut = written.get(language, (english[position], False))
+                answer = {"generated_text": text, "english_text": english[position], "tgt_lang": language}
+                answers[row].append({**answer, "truncated": truncated[position] or cut})
     return answers
+
+
+def _decode(processor: XBridgeProcessor, sequences: torch.Tensor) -> list[tuple[str, bool]]:
+    """Each text, and whether the decoder was stopped before it ended. NLLB starts with its end token too."""
+    cut = (sequences[:, 1:] != processor.translator_vocabulary.tokenizer.eos_token_id).all(1).tolist()
+    return list(zip(map(str.strip, processor.batch_decode(sequences, skip_special_tokens=True)), cut, strict=True))

@@ -10,6 +10,9 @@ from ..models.xbridge.languages import ENGLISH
 from ..models.xbridge.vocabularies import EncoderVocabulary, Vocabulary
 from ..nn.ragged import pad_ids
 
+MAX_LINKS = 32  # a token, or memory would grow with the square of the sentences' length
+TEMPERATURE = 0.1
+
 
 def pool_onto_llm_tokens(english: Sequence[str], states: Tensor, encoder: EncoderVocabulary, llm: Vocabulary) -> Tensor:
     """For each of the LLM's tokens, the mean of the encoder's `states` that cover the same characters.
@@ -30,10 +33,20 @@ def _padded_spans(rows: list[list[tuple[int, int]]]) -> tuple[Tensor, Tensor]:
     return starts, ends
 
 
-TEMPERATURE = 0.1
+def candidate_links(
+    cosines: Tensor, source_ids: Tensor, source_mask: Tensor, english_ids: Tensor, english_mask: Tensor
+) -> tuple[Tensor, ...]:
+    """Links each source token to its nearest English tokens, given `cosines` of `(batch, source, English)`.
+
+    Returns, for each link, whether it is its token's first, the two ids and the cosine.
+    """
+    nearest = cosines.masked_fill(~english_mask[:, None], -torch.inf).topk(min(MAX_LINKS, cosines.shape[-1]))
+    linked = source_mask[..., None] & nearest.values.isfinite()
+    row, source, rank = linked.nonzero().unbind(1)
+    return rank == 0, source_ids[row, source], english_ids[row, nearest.indices[linked]], nearest.values[linked]
 
 
-def best_links(token: Tensor, source_id: Tensor, english_id: Tensor, cosine: Tensor, rounds: int) -> Tensor:
+def best_links(token: Tensor, source_id: Tensor, english_id: Tensor, cosine: Tensor, rounds: int = 2) -> Tensor:
     """Chooses an English id for each source token, from candidate links given as four flat tensors.
 
     Cosines alone mislink rare words, and most words where the encoder keeps languages apart. So they serve as the

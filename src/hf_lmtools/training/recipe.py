@@ -9,12 +9,12 @@ class WarmStart:
     """Regression that fits the mappings before stage 1.
 
     Args:
-        sentences: how many sentences the encoder mapping is fitted on; their states are held in memory.
+        texts: how many texts, over all languages, the encoder mapping is fitted on; their states are held in memory.
         encoder_steps: steps for the encoder mapping; 0 leaves it random.
         decoder_steps: steps for the decoder mapping; 0 leaves it random.
     """
 
-    sentences: int = 20_000
+    texts: int = 60_000
     encoder_steps: int = 4000
     decoder_steps: int = 1000
 

@@ -24,10 +24,12 @@ class RunFolder:
             raise NotADirectoryError(f"{self.path} is a file. Pass a folder as `output_dir`.")
         if (self.path / "config.json").exists() and not (overwrite or self._settings_file.exists()):
             raise FileExistsError(f"{self.path} already holds a model. Pass another `output_dir`, or `overwrite`.")
+        if self.work.is_dir() and any(self.work.iterdir()) and not self._settings_file.exists():
+            raise FileExistsError(f"{self.work} is not a run's, and a run would delete it. Pass another `output_dir`.")
 
     def open(self, settings: dict[str, Any]) -> None:
         """Starts a run, or checks that the one to resume was started with these settings."""
-        settings = json.loads(json.dumps(settings))
+        settings = json.loads(json.dumps(settings, default=vars))
         if self._settings_file.exists():
             earlier = json.loads(self._settings_file.read_text())
             if not (changed := [name for name in settings if settings[name] != earlier.get(name)]):

@@ -93,7 +93,8 @@ class XBridgeTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         self.kept_states, self._schedule = None, None
-        if not (isinstance(self.data_collator, XBridgeCollator) and hasattr(self.train_dataset, "__len__")):
+        shuffles_rows = self.args.train_sampling_strategy == "random" and hasattr(self.train_dataset, "__len__")
+        if not (shuffles_rows and isinstance(self.data_collator, XBridgeCollator)):
             return super().get_train_dataloader()
         if not len(self.train_dataset):
             raise ValueError("`train_dataset` is empty. Pass at least one row.")
@@ -178,9 +179,7 @@ class XBridgeTrainer(Trainer):
         self._loss_sums, self._last_logged_step = {}, self.state.global_step  # not 0 when resuming
         return super()._prepare_for_training(*args, **kwargs)
 
-    def evaluation_loop(
-        self, dataloader: DataLoader, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
-    ) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self.options.scored_rows and isinstance(self.data_collator, XBridgeCollator):
             rows = list(islice(dataloader.dataset, self.options.scored_rows))

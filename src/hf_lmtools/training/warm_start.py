@@ -16,7 +16,7 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.translators import Translator
 from ..nn.precision import autocast_to
 from ..nn.ragged import batches_by_length, length_mask, pad_ids
-from .alignment import best_links, pool_onto_llm_tokens
+from .alignment import best_links, candidate_links, pool_onto_llm_tokens
 
 SENTENCES_PER_BATCH = 128
 ENCODER_TOKENS_PER_STEP = 1024
@@ -28,14 +28,14 @@ NO_TOKEN = -1
 
 
 def warm_start_encoder(
-    model: Bridge, processor: XBridgeProcessor, corpus: Corpus, steps: int = 2000, seed: int = 0, rounds: int = 2
+    model: Bridge, processor: XBridgeProcessor, corpus: Corpus, steps: int = 2000, seed: int = 0
 ) -> None:
     """Teaches the encoder mapping to turn each source token into the LLM's embedding of its English counterpart.
 
     The LLM then reads a word-for-word gloss from the first step. The encoder's states for all of `corpus` are held
     in memory.
     """
-    states, token_ids = _gloss(model, processor, corpus, rounds)
+    states, token_ids = _gloss(model, processor, corpus)
     embedding, mapping = model.llm.get_input_embeddings(), model.encoder_mapping
 
     def loss(picks: Tensor) -> Tensor:
@@ -46,7 +46,6 @@ def warm_start_encoder(
 
     width = mapping.block.up.out_features
     _regress(mapping.block, width, loss, len(states), ENCODER_TOKENS_PER_STEP, steps, seed, "encoder")
-    nn.init.zeros_(mapping.boundary)
 
 
 def warm_start_decoder(
@@ -84,7 +83,7 @@ def warm_start_decoder(
 
 
 @torch.no_grad()
-def _gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus, rounds: int) -> tuple[Tensor, Tensor]:
+def _gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[Tensor, Tensor]:
     """Returns the encoder's state for every token of every side, English too, and the LLM's id that it stands for."""
     vocabulary = processor.encoder_vocabulary
     sides = {ENGLISH: corpus.english, **corpus.sources}
@@ -106,19 +105,18 @@ def _gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus, rounds: i
                     pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary), dim=-1
                 )
             cosines = F.normalize(centred, dim=-1) @ pooled.mT
-            linked = is_text[:, :, None] & english_mask.bool()[:, None]
-            row, source, target = linked.nonzero().unbind(1)
-            is_first_link = target == 0
-            links = (is_first_link, ids[row, source], english_ids[row, target], cosines[linked])
+            links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
             links_of[language].append(tuple(tensor.cpu() for tensor in links))
             states_of[language].append(states[mask])
             is_text_of[language].append(is_text[mask].cpu())
 
     token_ids = []
     for language in sides:
-        is_first_link, *links = (torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True))
+        is_first_link, source_id, english_id, cosine = (
+            torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True)
+        )
         is_text = torch.cat(is_text_of[language])
-        chosen = best_links(is_first_link.cumsum(0) - 1, *links, rounds)
+        chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
         token_ids.append(torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen))
     return torch.cat([part for parts in states_of.values() for part in parts]), torch.cat(token_ids).to(model.device)
 

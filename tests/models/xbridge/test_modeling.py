@@ -23,7 +23,9 @@ SETUPS = [
 def assert_matches_reference(model, batch, stage):
     output, expected = model(**batch), reference.stage_losses(model, batch, stage)
     assert_close(dict(output), expected)
-    assert_close(gradients(model, output.loss), gradients(model, expected["loss"]), atol=2e-4, rtol=1e-3)
+    found, wanted = gradients(model, output.loss), gradients(model, expected["loss"])
+    for name, gradient in wanted.items():
+        assert_close(found[name], gradient, rtol=0, atol=1e-6 + 1e-4 * float(gradient.abs().max()), msg=name)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)

@@ -8,22 +8,36 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from .packing import Packing
+from .packing import Packing, Rows
 
 PACKED_ATTENTION = "packed_sdpa"
 # On a CPU, plain matrix products beat the fused kernel severalfold in bf16, but their memory grows quadratically.
 MAX_MATMUL_LENGTH = 512
+PROBE_TOLERANCE = 5e-3
 
 
-def enable_packing(llm: PreTrainedModel) -> None:
-    """Switches to packed attention if tokens meet nowhere but in SDPA. Unpacked input works as before."""
+@torch.no_grad()
+def enable_packing(llm: PreTrainedModel, body: nn.Module) -> None:
+    """Switches to packed attention if that gives the LLM's own states. Unpacked input works as before."""
     layer_types = set(getattr(llm.config.get_text_config(), "layer_types", None) or ())
-    if (
+    if not (
         llm.config._attn_implementation == "sdpa"
         and llm._supports_attention_backend
         and layer_types <= {"full_attention", "sliding_attention"}
     ):
-        llm.set_attn_implementation(PACKED_ATTENTION)
+        return
+    # Some architectures that claim the above drop our argument on the way, or count positions in their own way.
+    ids = torch.linspace(0, len(llm.get_input_embeddings().weight) - 1, 10, device=llm.device).long()[1:-1].view(2, 4)
+    embeds, packing = llm.get_input_embeddings()(ids), Packing.of(Rows(ids, torch.ones_like(ids, dtype=torch.bool)))
+    expected = body(inputs_embeds=embeds, use_cache=False)[0].float()
+    llm.set_attn_implementation(PACKED_ATTENTION)
+    try:
+        found = packing.unpack(body(**packing.model_inputs(embeds), use_cache=False)[0]).float()
+        agrees = (found - expected).norm() <= expected.norm() * max(PROBE_TOLERANCE, 8 * torch.finfo(llm.dtype).eps)
+    except RuntimeError:  # shapes that do not fit
+        agrees = False
+    if not agrees:
+        llm.set_attn_implementation("sdpa")
 
 
 def can_pack(llm: PreTrainedModel, longest: int) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from transformers import (
@@ -22,11 +22,10 @@ from ...nn.checksum import weight_checksum
 from ...nn.precision import fast_dtype
 from .translators import family_of
 
-Backbone = str | Path | PreTrainedModel
+Backbone: TypeAlias = str | Path | PreTrainedModel
 
 SUB_CONFIGS = {"llm": "text_config", "translator": "translator_config", "encoder": "encoder_config"}
 HUB_OPTIONS = ("cache_dir", "token", "local_files_only", "force_download", "proxies")
-SCALE_SAMPLE = 4096
 
 
 @dataclass
@@ -45,7 +44,7 @@ class BackboneRecord:
 def adopt(role: str, source: Backbone, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, BackboneRecord]:
     """Loads a backbone for a new bridge, or takes one that is already loaded."""
     live = isinstance(source, torch.nn.Module)
-    name = str(source.name_or_path if live else source)  # type: ignore[union-attr]
+    name = str(getattr(source, "name_or_path", source))
     name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = options.pop("revision", None)
     if name and not Path(name).is_dir():
@@ -58,7 +57,7 @@ def adopt(role: str, source: Backbone, dtype: torch.dtype, **options: Any) -> tu
     model = prepare(role, source)
     try:  # it may have been changed since it was loaded, which only the original can show
         original = load(role, name, dtype=model.dtype, revision=revision, **options) if name else None
-    except OSError:
+    except (OSError, ValueError):
         original = None
     checksum = None if original is None else weight_checksum(original)
     return model, BackboneRecord(name or None, revision, checksum, dtype_name(model.dtype))
@@ -76,7 +75,7 @@ def restore(
     options.setdefault("dtype", usable_dtype(record.dtype))
     if source is not None:
         model, found = adopt(role, source, **options)
-        checksum = weight_checksum(model) if model is source else found.checksum
+        checksum = weight_checksum(model) if isinstance(source, torch.nn.Module) else found.checksum
     else:
         try:
             model, found = adopt(role, str(record.name), **{"revision": record.revision, **options})
@@ -145,18 +144,6 @@ def _auto_class(role: str, config: PreTrainedConfig) -> Any:
     if config.is_encoder_decoder or not (custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise ValueError(f"A {config.model_type!r} model cannot be the LLM. Pass a causal LM such as Llama as `llm=`.")
     return AutoModelForCausalLM
-
-
-def embedding_width(config: PreTrainedConfig) -> int:
-    return getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT's embeddings may be narrower
-
-
-@torch.no_grad()
-def embedding_scale(llm: PreTrainedModel) -> float:
-    """The typical size of an entry of the LLM's input, with any scaling that its embedding layer applies."""
-    embedding = llm.get_input_embeddings()
-    ids = torch.arange(len(embedding.weight), device=embedding.weight.device)
-    return float(embedding(ids[:: 1 + len(ids) // SCALE_SAMPLE]).float().square().mean().sqrt())
 
 
 def dtype_name(dtype: torch.dtype) -> str:

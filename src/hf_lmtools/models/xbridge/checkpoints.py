@@ -15,6 +15,7 @@ from ...nn.precision import fast_dtype
 from . import backbones
 from .backbones import HUB_OPTIONS, SUB_CONFIGS, Backbone, BackboneRecord
 from .configuration_xbridge import XBridgeConfig
+from .llm import measure_llm
 from .translators import Translator
 
 logger = logging.get_logger("transformers.hf_lmtools")
@@ -22,6 +23,12 @@ logger = logging.get_logger("transformers.hf_lmtools")
 
 class XBridgePreTrainedModel(PreTrainedModel):
     """The half of `XBridgeForConditionalGeneration` that looks after its `llm`, `translator` and `encoder`."""
+
+    # Modules, or `None` where a bridge does without them.
+    llm: Any
+    translator: Any
+    encoder: Any
+    cross_attention: Any
 
     @classmethod
     def from_backbones(
@@ -61,7 +68,7 @@ class XBridgePreTrainedModel(PreTrainedModel):
                 }
                 models[role], record = backbones.adopt(role, source, **load_options)
                 records[role] = dataclasses.asdict(record)
-        options.setdefault("embedding_scale", backbones.embedding_scale(models["llm"]))
+        options = measure_llm(models["llm"], options.get("llm_layer", XBridgeConfig.llm_layer)) | options
         configs = {SUB_CONFIGS[role]: model.config for role, model in models.items()}
         return cls(XBridgeConfig(backbones=records, **configs, **options), **models).eval()
 

@@ -21,6 +21,8 @@ class XBridgeConfig(PreTrainedConfig):
         backbones: for `"llm"`, `"translator"` and `"encoder"`: the name, revision, checksum and dtype.
         use_decoder: whether the translator's decoder writes the answers. If not, they are in English.
         llm_layer: the index into the LLM's `hidden_states` of the states that the decoder mapping reads.
+        embedding_width: the width of the LLM's input, which in some LLMs is not the hidden size.
+        state_width: likewise, the width of those states.
         encoder_mapping_ratio: the encoder mapping's inner width over the encoder's.
         embedding_scale: multiplies the encoder mapping's output. `from_backbones` sets it to the size of the LLM's
             embeddings, so that one learning rate suits every LLM. The paper has 1.
@@ -42,9 +44,11 @@ class XBridgeConfig(PreTrainedConfig):
     text_config: Any = None
     translator_config: Any = None
     encoder_config: Any = None
-    backbones: dict[str, dict[str, Any]] | None = None
+    backbones: Any = None
     use_decoder: bool = True
     llm_layer: int = -2
+    embedding_width: int | None = None
+    state_width: int | None = None
     encoder_mapping_ratio: int = 4
     embedding_scale: float = 1.0
     num_prompt_offsets: int = 32

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers import DynamicCache, PreTrainedModel
 
 from ...nn.decoding import ShrinkingDecoding
+from .llm import body_of
 from .packing import Packing, Rows
 
 
@@ -26,7 +27,7 @@ class LLMDecoding(ShrinkingDecoding):
 
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
         packing, self.cache = Packing.of(self.rows), DynamicCache()
-        model.get_decoder()(**packing.model_inputs(self.embeds), cache=self.cache, use_cache=True)
+        body_of(model)(**packing.model_inputs(self.embeds), cache=self.cache, use_cache=True)
 
         # The packed cache is spread into rows without their last tokens, which the first step reads again.
         running = torch.arange(len(input_ids), device=input_ids.device)

@@ -67,7 +67,7 @@ def llm_settings(
         limit = min(limit, positions - prompt_length)
     settings.max_new_tokens, settings.max_length = limit, None
 
-    ends = []
+    ends: list[int] = []
     for ids in (settings.eos_token_id, bridge.llm.generation_config.eos_token_id, end_ids):
         ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
     settings.eos_token_id = settings.pad_token_id = None
@@ -110,8 +110,9 @@ def answer_in_english(
         for step, (running, seen) in enumerate(zip(step_rows, step_states, strict=True)):
             states[running, step], mask[running, step] = seen, True
     elif keep_states:  # beams are reordered on the way, so their states come from one more pass
-        repeated = (tensor.repeat_interleave(len(ids) // len(prompt_ids), dim=0) for tensor in prompt)
-        states = unflatten(bridge.read(*repeated, ids, mask)[0], mask)
+        copies = len(ids) // len(prompt_ids)
+        input_ids, attention_mask, prompt_ids, prompt_mask = (each.repeat_interleave(copies, dim=0) for each in prompt)
+        states = unflatten(bridge.read(input_ids, attention_mask, prompt_ids, prompt_mask, ids, mask)[0], mask)
     return XBridgeGenerationOutput(
         english_sequences=ids, english_mask=mask, truncated=~is_end.any(1), llm_states=states
     )

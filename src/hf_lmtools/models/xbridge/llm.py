@@ -13,6 +13,8 @@ from ...nn.cross_entropy import chunked_cross_entropy
 from .attention import can_pack, enable_packing
 from .packing import Packing, Rows
 
+SCALE_SAMPLE = 4096
+
 
 class _StatesReached(Exception):
     """Ends a forward pass whose remaining layers nobody needs."""
@@ -23,7 +25,7 @@ class LLMRunner:
 
     def __init__(self, llm: PreTrainedModel, state_layer: int) -> None:
         self.tapped_name = _state_module_name(llm, state_layer)
-        enable_packing(llm)
+        enable_packing(llm, body_of(llm))
         self.head_is_separable = self._head_is_separable(llm)
 
     @contextmanager
@@ -64,7 +66,7 @@ class LLMRunner:
 
         loss = None
         with self.tap(llm, keep), suppress(_StatesReached):
-            output = select((llm.get_decoder() if self.head_is_separable else llm)(**inputs, use_cache=False)[0])
+            output = select((body_of(llm) if self.head_is_separable else llm)(**inputs, use_cache=False)[0])
             assert targets is not None
             if self.head_is_separable:
                 weights = llm.get_output_embeddings().parameters()
@@ -78,7 +80,7 @@ class LLMRunner:
         """Tries our head on a few tokens. An architecture that does something else to its logits keeps its own."""
         ids = torch.arange(3, 7, device=llm.device)[None]
         inputs = {"inputs_embeds": llm.get_input_embeddings()(ids), "use_cache": False}
-        body, hidden = llm.get_decoder(), []
+        body, hidden = body_of(llm), []
         if body is llm:
             return False
         with body.register_forward_hook(lambda module, args, output: hidden.append(output[0])):
@@ -87,6 +89,27 @@ class LLMRunner:
             return False
         logits = _logits(llm, hidden[0])
         return logits.shape == expected.shape and torch.equal(logits.float(), expected.float())
+
+
+def body_of(llm: PreTrainedModel) -> nn.Module:
+    """The LLM without its head. `get_decoder` alone finds the head where that is named `decoder`."""
+    body = llm.get_decoder()
+    return body if isinstance(body, PreTrainedModel) and body is not llm else llm.base_model
+
+
+@torch.no_grad()
+def measure_llm(llm: PreTrainedModel, state_layer: int) -> dict[str, Any]:
+    """The fields of `XBridgeConfig` that an LLM's own config does not tell."""
+    embedding = llm.get_input_embeddings()
+    ids = torch.arange(len(embedding.weight), device=embedding.weight.device)
+    embeds = embedding(ids[:: 1 + len(ids) // SCALE_SAMPLE])  # with any scaling that the layer applies
+    states: list[Tensor] = []
+    prompt = {"inputs_embeds": embeds[None, :2], "attention_mask": torch.ones_like(ids[None, :2])}
+    with LLMRunner(llm, state_layer).tap(llm, states.append):
+        # Generating also brings out, before any training, an LLM that cannot start from embeddings.
+        llm.generate(**prompt, max_new_tokens=1, max_length=None, do_sample=False, pad_token_id=0)
+    scale = float(embeds.float().square().mean().sqrt())
+    return {"embedding_width": embeds.shape[-1], "state_width": states[0].shape[-1], "embedding_scale": scale}
 
 
 def _logits(llm: PreTrainedModel, hidden: Tensor) -> Tensor:
@@ -103,10 +126,11 @@ def _logits(llm: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 def _state_module_name(llm: PreTrainedModel, state_layer: int) -> str:
     """The module whose output Transformers reports as `hidden_states[state_layer]`."""
-    body, depth = llm.get_decoder(), llm.config.get_text_config().num_hidden_layers
+    body, depth = body_of(llm), llm.config.get_text_config().num_hidden_layers
     if not -depth <= state_layer <= -1:
         raise ValueError(f"`llm_layer` is {state_layer}, but this LLM's layers are numbered -{depth} to -1.")
-    body = llm.base_model if body is llm else body
-    layers = next(module for module in body.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    stacks = (module for module in body.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    if (layers := next(stacks, None)) is None:
+        raise ValueError(f"{type(llm).__name__} has no single stack of layers to read states from. Use another LLM.")
     tapped = body if state_layer == -1 else layers[state_layer]  # the last states come after the final norm
     return next(name for name, module in llm.named_modules() if module is tapped)

@@ -10,7 +10,7 @@ from transformers import initialization as init
 
 from ...nn.precision import autocast_to
 from ...nn.ragged import unflatten
-from . import backbones, generation_xbridge
+from . import generation_xbridge
 from .checkpoints import XBridgePreTrainedModel
 from .configuration_xbridge import XBridgeConfig
 from .generation_xbridge import XBridgeGenerationOutput
@@ -31,6 +31,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
     """
 
     config: XBridgeConfig
+    decoder_mapping: Any
     config_class = XBridgeConfig
     accepts_loss_kwargs = True
     _supports_sdpa = True
@@ -43,8 +44,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         self.loss_type = None  # or Trainer, going by the class's name, would count labels as if they were shifted
         self.generation_config = generation_xbridge.default_generation_config()
 
-        llm_config = config.text_config.get_text_config()
-        embedding_width = backbones.embedding_width(llm_config)
+        hidden_size = config.text_config.get_text_config().hidden_size
+        embedding_width = config.embedding_width or hidden_size
         self.encoder_mapping = EncoderMapping(
             reader_config.hidden_size,
             embedding_width,
@@ -55,7 +56,9 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         self.decoder_mapping = self.cross_attention = None
         if config.has_decoder:
             token_width = embedding_width if config.decoder_reads_tokens else None
-            self.decoder_mapping = DecoderMapping(llm_config.hidden_size, config.translator_config.d_model, token_width)
+            self.decoder_mapping = DecoderMapping(
+                config.state_width or hidden_size, config.translator_config.d_model, token_width
+            )
         self._init_backbones(given)
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -67,7 +70,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         elif isinstance(module, nn.RMSNorm):
             init.ones_(module.weight)
         elif isinstance(module, EncoderMapping):
-            init.normal_(module.boundary)
+            init.zeros_(module.boundary)
             if module.prompt_offsets is not None:
                 init.zeros_(module.prompt_offsets)
 
@@ -212,7 +215,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             sequences = generation_xbridge.write_answers(
                 self, output, tgt_lang_ids, tgt_lang_mask, **decoder_kwargs or {}
             )
-        return XBridgeGenerationOutput(sequences=sequences, **output) if wants_dict else sequences
+        return XBridgeGenerationOutput(sequences=sequences, **output) if wants_dict or sequences is None else sequences
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """The reading encoder's states, `(batch, seq, hidden)`."""
