@@ -12,6 +12,7 @@ CSV = 'en,de\n"He said ""no"", twice.",Er sagte zweimal nein.\nNA,Größe\n007,0
 FILES = {
     "plain.csv": CSV,
     "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "pasted.csv": CSV.replace("Er sagte", "Er\xa0sagte"),
     "titled.csv": "My corpus, v2\n\n" + CSV.replace("en,de", " EN , German ").replace("\nNA", "\n,\n\nNA"),
     "semicolons.csv": 'eng_Latn;deu_Latn\n"He said ""no"", twice.";Er sagte zweimal nein.\nNA;Größe\n007;007',
     "raw.tsv": "en\tde\n" + "".join(f"{row['en']}\t{row['de']}\n" for row in RECORDS),

@@ -40,5 +40,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("hf-lmtools: interrupted. The same command resumes a training run.", file=sys.stderr)
         return 130
     if result:
-        print(result)
+        sys.stdout.buffer.write(f"{result}\n".encode())  # UTF-8 like the input, whatever the locale
     return 0

@@ -30,7 +30,7 @@ class Table:
         texts = []
         for row, place in zip(self.rows, self.places, strict=True):
             cell = row.get(column)
-            if not isinstance(cell, str | int | float) or cell != cell or not (text := str(cell).strip()):
+            if not isinstance(cell, str | int | float) or cell != cell or not (text := _clean(str(cell))):
                 raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
             texts.append(text)
         return texts
@@ -49,7 +49,12 @@ def decode(content: bytes, name: object) -> str:
 
 def split_lines(text: str) -> list[str]:
     """Unlike `splitlines`, does not split at U+2028 or a form feed, which would make aligned files slip."""
-    return [line.strip() for line in io.StringIO(text.rstrip(), newline=None)]
+    return [_clean(line) for line in io.StringIO(text.rstrip(), newline=None)]
+
+
+def _clean(text: str) -> str:
+    """No-break spaces come from word processors and web pages, and an LLM's tokenizer does not take them as spaces."""
+    return text.replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def read_lines(path: Path) -> list[str]:
