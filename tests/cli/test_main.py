@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from hf_lmtools.cli import train
 from hf_lmtools.cli.main import main
 from tests.tiny import GERMAN, write_corpus
+from tests.training.helpers import run_on_two_processes
 
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
@@ -25,6 +27,15 @@ def test_every_shipped_recipe_trains(backbones, tmp_path, capsys, config):
     printed = capsys.readouterr()
     assert "english_chrf" in json.loads(printed.out)["validation"]["stage1"]
     assert "100%" in printed.err and "' -> " in printed.err
+
+
+def test_the_command_trains_on_two_processes(backbones, tmp_path):
+    flags = [f"--translator={backbones['nllb']}", f"--llm={backbones['llama']}", f"--data={write_corpus(tmp_path)}"]
+    flags += [f"--output_dir={tmp_path}/out", "--training.use_cpu=true", "--json", *BRIEF, "--languages", "de", "fr"]
+    command = Path(sys.executable).with_name("hf-lmtools")
+    printed = run_on_two_processes("--no-python", command, "train", "xbridge", *flags)
+    assert set(json.loads(printed)["validation"]) == {"stage1", "stage1_decoder"}
+    assert (tmp_path / "out/model.safetensors").exists() and not (tmp_path / "out/unfinished").exists()
 
 
 def test_flags_override_the_yaml_and_the_yaml_the_defaults():

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 from transformers import TrainerCallback
 
@@ -49,3 +54,12 @@ class AfterStep(TrainerCallback):
 
 def interrupt():
     raise KeyboardInterrupt
+
+
+def run_on_two_processes(*command):
+    """Returns what the command printed. The processes talk over the loopback interface only."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
+    launch += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *command]
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    options = {"cwd": Path(__file__).parents[2], "env": environment, "timeout": 300}
+    return subprocess.run(launch, stdout=subprocess.PIPE, text=True, check=True, **options).stdout

@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import datasets
 import pytest
 import torch
@@ -14,7 +9,14 @@ from hf_lmtools import XBridgeCollator, XBridgeTrainer
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from tests import reference
 from tests.tiny import GERMAN, ROWS, batch_of, trained, weights, write_corpus
-from tests.training.helpers import PLAIN_SGD, AfterStep, after_reference_steps, interrupt, make_trainer
+from tests.training.helpers import (
+    PLAIN_SGD,
+    AfterStep,
+    after_reference_steps,
+    interrupt,
+    make_trainer,
+    run_on_two_processes,
+)
 
 PARTS = {
     1: {"encoder_mapping", "decoder_mapping", "cross_attention"},
@@ -39,11 +41,7 @@ def test_a_step_is_the_reference_step_however_it_is_split(backbones, tmp_path, s
 
 def test_two_processes_take_the_steps_of_one(backbones, tmp_path):
     backbones.bridge()
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
-    launch += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", "-m", "tests.training.two_processes"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    root = Path(__file__).parents[2]
-    subprocess.run([*launch, backbones.root, tmp_path], cwd=root, env=os.environ | loopback, check=True, timeout=300)
+    run_on_two_processes("-m", "tests.training.two_processes", backbones.root, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert_close(first, second, atol=0, rtol=0)
     for name, (stage, steps) in {1: (1, 1), 2: (2, 1), 3: (3, 1), "kept": (3, 3), "loop": (1, 1)}.items():

@@ -58,14 +58,12 @@ class XBridgePreTrainedModel(PreTrainedModel):
             raise ValueError(f"Unknown options {sorted(unknown)}. See the fields of `XBridgeConfig`.")
         if llm is None or (translator is None and encoder is None):
             raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
+        dtype = fast_dtype() if dtype == "auto" else dtype
         models, records = {}, {}
         for role, source in {"translator": translator, "encoder": encoder, "llm": llm}.items():
             if source is not None:
-                load_options = {"dtype": fast_dtype() if dtype == "auto" else dtype, **hub_options}
-                load_options |= {
-                    "revision": (revisions or {}).get(role),
-                    **((llm_kwargs or {}) if role == "llm" else {}),
-                }
+                load_options = {"dtype": dtype, "revision": (revisions or {}).get(role), **hub_options}
+                load_options |= (llm_kwargs or {}) if role == "llm" else {}
                 models[role], record = backbones.adopt(role, source, **load_options)
                 records[role] = dataclasses.asdict(record)
         options = measure_llm(models["llm"], options.get("llm_layer", XBridgeConfig.llm_layer)) | options
@@ -92,11 +90,11 @@ class XBridgePreTrainedModel(PreTrainedModel):
             check_weights: whether to refuse backbones with other weights than the bridge was trained on.
             kwargs: as in Transformers. `dtype` applies to the backbones.
         """
-        dtype, wants_info = kwargs.pop("dtype", None), kwargs.pop("output_loading_info", False)
+        dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+        wants_info = kwargs.pop("output_loading_info", False)
         options = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
-        options |= (
-            {} if dtype in (None, "auto") else {"dtype": getattr(torch, dtype) if isinstance(dtype, str) else dtype}
-        )
+        if dtype not in (None, "auto"):
+            options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         model, info = super().from_pretrained(
             pretrained_model_name_or_path, dtype=torch.float32, output_loading_info=True, **kwargs
         )
@@ -106,10 +104,9 @@ class XBridgePreTrainedModel(PreTrainedModel):
                 "Restore the checkpoint's files, and override no field that changes the mappings."
             )
         sources = {"llm": llm, "translator": translator, "encoder": encoder}
-        if unused := [
-            role for role, source in sources.items() if source is not None and role not in model.config.backbones
-        ]:
-            raise ValueError(f"This bridge was trained without a separate {unused[0]}. Leave out `{unused[0]}=`.")
+        for role in sources.keys() - model.config.backbones.keys():
+            if sources[role] is not None:
+                raise ValueError(f"This bridge was trained without a separate {role}. Leave out `{role}=`.")
         device = model.encoder_mapping.boundary.device
         for role in model.config.backbones:
             role_options = options | ((llm_kwargs or {}) if role == "llm" else {})

@@ -72,7 +72,7 @@ def llm_settings(
         ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
     settings.eos_token_id = settings.pad_token_id = None
     if ends:
-        # Padding with an end token lets `answer_mask` find the end of rows that stopped for another reason too.
+        # Padding with an end token marks the end of rows that stopped for another reason too.
         settings.eos_token_id, settings.pad_token_id = ends, ends[-1]
     return settings
 
