@@ -1,7 +1,6 @@
 """Measures the CPU recipe on Multi30k, and the paper's recipe in the same time. See docs/benchmarks.md.
 
 .venv/bin/python scripts/study_multi30k.py default --translator T --multi30k FOLDER --output_dir runs/default
-.venv/bin/python scripts/study_multi30k.py paper --translator T --multi30k FOLDER --output_dir runs/paper
 """
 
 import argparse
@@ -66,6 +65,16 @@ def study_default(args):
         report(seconds=EARLY_SECONDS, checkpoint=Path(checkpoint).name, **bleu(args, early, args.split, {"de": ["en"]}))
 
 
+def study_quarter(args):
+    """The CPU recipe's encoder side, which is all that de-en needs, scaled to end within a quarter of ten minutes."""
+    flags = ["--warm_start.texts=36000", "--warm_start.encoder_steps=1200", "--stage1.max_steps=120"]
+    flags += ["--stage1_decoder.max_steps=0", "--validation_sentences=0"]
+    seconds = seconds_taken(*start_training(args, "cpu.yaml", args.output_dir, *flags))
+    report(seconds=seconds, validation=bleu(args, args.output_dir, "val", {"de": ["en"]}, TUNING_SENTENCES)["de-en"])
+    if args.split != "val":
+        report(**bleu(args, args.output_dir, args.split, {"de": ["en"]}))
+
+
 def study_paper(args):
     """Scores each learning rate on validation text, and the best of them on the test set."""
     tuned = {}
@@ -84,8 +93,9 @@ def study_paper(args):
 
 
 if __name__ == "__main__":
+    studies = {"default": study_default, "quarter": study_quarter, "paper": study_paper}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=["default", "paper"])
+    parser.add_argument("recipe", choices=studies)
     parser.add_argument("--translator", required=True)
     parser.add_argument("--multi30k", type=Path, required=True, help="holds train.en, val.de and so on")
     parser.add_argument("--output_dir", type=Path, required=True)
@@ -94,4 +104,4 @@ if __name__ == "__main__":
     parser.add_argument("--batch_size", type=int, default=16, help="for the paper's")
     parser.add_argument("--steps", type=int, default=450, help="for the paper's: as many as take ten minutes")
     arguments = parser.parse_args()
-    {"default": study_default, "paper": study_paper}[arguments.recipe](arguments)
+    studies[arguments.recipe](arguments)
