@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--multi30k", type=Path, required=True, help="holds train.en, val.de and so on")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--split", choices=["val", TEST], default=TEST)
-    parser.add_argument("--learning_rates", type=float, nargs="+", default=[3e-4, 1e-3], help="for the paper's")
+    parser.add_argument("--learning_rates", type=float, nargs="+", default=[3e-4, 1e-3, 2e-3], help="for the paper's")
     parser.add_argument("--batch_size", type=int, default=16, help="for the paper's")
     parser.add_argument("--steps", type=int, default=450, help="for the paper's: as many as take ten minutes")
     arguments = parser.parse_args()
