@@ -1,25 +1,62 @@
 """Importing this package registers its models, processor and pipeline with Transformers."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoProcessor
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+)
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .data.collator import XBridgeCollator
 from .data.corpus import Corpus, TranslationRows, read_corpus
+from .data.documents import read_documents
+from .data.packed_text import PackedText, ShuffledPasses
 from .data.synthesis import complete_corpus
+from .data.tokenization import train_tokenizer
+from .models.lmtools.backbone import LMToolsModel
+from .models.lmtools.configuration_lmtools import LMToolsConfig
+from .models.lmtools.modeling_lmtools import (
+    LMToolsForBlockDiffusion,
+    LMToolsForCausalLM,
+    LMToolsForMaskedLM,
+    LMToolsForSequenceClassification,
+)
+from .models.lmtools.positions import sinusoidal_positions, sinusoidal_rotation
+from .models.lmtools.tying import explain_prediction, parameters_saved_by_tying, tie_head, untie_head
 from .models.xbridge.configuration_xbridge import XBridgeConfig
 from .models.xbridge.losses import count_loss_items
 from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from .models.xbridge.processing_xbridge import XBridgeProcessor
 from .pipelines.xbridge import XBridgePipeline
-from .training.recipe import Phase, Recipe, WarmStart
-from .training.run import train_bridge
-from .training.trainer import XBridgeTrainer, XBridgeTrainingArguments
-from .training.warm_start import warm_start_encoder
+from .training.lm.muon import MuonAdamW
+from .training.lm.recipe import LMRecipe
+from .training.lm.run import train_lm
+from .training.lm.trainer import LMTrainer, LMTrainingArguments
+from .training.xbridge.recipe import Phase, Recipe, WarmStart
+from .training.xbridge.run import train_bridge
+from .training.xbridge.trainer import XBridgeTrainer, XBridgeTrainingArguments
+from .training.xbridge.warm_start import warm_start_encoder
 
 __all__ = [
     "Corpus",
+    "LMRecipe",
+    "LMToolsConfig",
+    "LMToolsForBlockDiffusion",
+    "LMToolsForCausalLM",
+    "LMToolsForMaskedLM",
+    "LMToolsForSequenceClassification",
+    "LMToolsModel",
+    "LMTrainer",
+    "LMTrainingArguments",
+    "MuonAdamW",
+    "PackedText",
     "Phase",
     "Recipe",
+    "ShuffledPasses",
     "TranslationRows",
     "WarmStart",
     "XBridgeCollator",
@@ -31,8 +68,17 @@ __all__ = [
     "XBridgeTrainingArguments",
     "complete_corpus",
     "count_loss_items",
+    "explain_prediction",
+    "parameters_saved_by_tying",
     "read_corpus",
+    "read_documents",
+    "sinusoidal_positions",
+    "sinusoidal_rotation",
+    "tie_head",
     "train_bridge",
+    "train_lm",
+    "train_tokenizer",
+    "untie_head",
     "warm_start_encoder",
 ]
 
@@ -41,3 +87,9 @@ AutoModel.register(XBridgeConfig, XBridgeForConditionalGeneration)
 AutoModelForSeq2SeqLM.register(XBridgeConfig, XBridgeForConditionalGeneration)
 AutoProcessor.register(XBridgeConfig, XBridgeProcessor)
 PIPELINE_REGISTRY.register_pipeline("xbridge", pipeline_class=XBridgePipeline, pt_model=AutoModel, type="text")
+
+AutoConfig.register(LMToolsConfig.model_type, LMToolsConfig)
+AutoModel.register(LMToolsConfig, LMToolsModel)
+AutoModelForCausalLM.register(LMToolsConfig, LMToolsForCausalLM)
+AutoModelForMaskedLM.register(LMToolsConfig, (LMToolsForMaskedLM, LMToolsForBlockDiffusion))
+AutoModelForSequenceClassification.register(LMToolsConfig, LMToolsForSequenceClassification)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from hf_lmtools.cli import train
+from hf_lmtools.cli import train_xbridge
 from hf_lmtools.cli.main import main
 from tests.tiny import GERMAN, write_corpus
-from tests.training.helpers import run_on_two_processes
+from tests.training.xbridge.helpers import run_on_two_processes
 
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
@@ -16,7 +16,9 @@ BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2"]
 
 
 def parse(config, *flags):
-    return train.recipe_from(train.parser().parse_args([f"--config={config}", "--output_dir=out", *flags]))
+    return train_xbridge.recipe_from(
+        train_xbridge.parser().parse_args([f"--config={config}", "--output_dir=out", *flags])
+    )
 
 
 @pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.name)

@@ -8,17 +8,19 @@ from collections.abc import Sequence
 import transformers
 from jsonargparse import ArgumentParser
 
-from . import generate, quickstart, train
+from . import generate, quickstart, train_lm, train_xbridge
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="hf-lmtools", description="Gives a frozen English LLM a translator's languages.")
+    parser = ArgumentParser(prog="hf-lmtools", description="Bridges LLMs to translators, and trains small ones.")
     commands = parser.add_subcommands(dest="command")
     training = ArgumentParser(description="Trains a model.")
     commands.add_subcommand("train", training, help="train a model")
     commands.add_subcommand("generate", generate.parser(), help="answer texts through a bridge")
-    commands.add_subcommand("quickstart", train.parser(), help="train a bridge, reload it and try it")
-    training.add_subcommands(dest="model").add_subcommand("xbridge", train.parser(), help="train a bridge")
+    commands.add_subcommand("quickstart", train_xbridge.parser(), help="train a bridge, reload it and try it")
+    kinds = training.add_subcommands(dest="kind")
+    kinds.add_subcommand("xbridge", train_xbridge.parser(), help="train a bridge")
+    kinds.add_subcommand("lm", train_lm.parser(), help="train a small language model")
     return parser
 
 
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results
             if args.command == "train":
-                result = train.run(args.train.xbridge)
+                result = {"xbridge": train_xbridge, "lm": train_lm}[args.train.kind].run(args.train[args.train.kind])
             else:
                 result = {"generate": generate, "quickstart": quickstart}[args.command].run(args[args.command])
     except (ValueError, OSError) as error:

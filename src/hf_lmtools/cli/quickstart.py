@@ -8,10 +8,10 @@ from tabulate import tabulate
 from transformers import AutoModel, AutoProcessor, logging
 
 from ..data.corpus import Corpus, read_corpus
-from ..training.comparison import compare_with_plain_translation
-from ..training.recipe import Recipe
-from ..training.run import train_bridge
-from .train import recipe_from
+from ..training.xbridge.comparison import compare_with_plain_translation
+from ..training.xbridge.recipe import Recipe
+from ..training.xbridge.run import train_bridge
+from .train_xbridge import recipe_from
 
 SHOWN_SENTENCES = 3
 

@@ -26,11 +26,13 @@ class Table:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row))
 
-    def texts(self, column: str) -> list[str]:
+    def texts(self, column: str, may_be_empty: bool = False) -> list[str]:
         texts = []
         for row, place in zip(self.rows, self.places, strict=True):
             cell = row.get(column)
-            if not isinstance(cell, str | int | float) or cell != cell or not (text := _clean(str(cell))):
+            is_missing = cell is None or cell != cell
+            text = "" if is_missing else _clean(str(cell))
+            if not (is_missing or isinstance(cell, str | int | float)) or not (text or may_be_empty):
                 raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
             texts.append(text)
         return texts
@@ -61,13 +63,13 @@ def read_lines(path: Path) -> list[str]:
     return split_lines(decode(path.read_bytes(), path))
 
 
-def read_table(source: Any, is_known_column: Callable[[str], bool]) -> Table:
+def read_table(source: Any, is_known_column: Callable[[str], bool], header: str = "en,de") -> Table:
     """Reads a file, a `datasets.Dataset`, a list of rows or a dict of columns.
 
-    In CSV and TSV, the header is the first line with a known column.
+    In CSV and TSV, the header is the first line with a known column; an error suggests `header`.
     """
     if isinstance(source, str | Path):
-        name, records = str(source), _file_records(Path(source), is_known_column)
+        name, records = str(source), _file_records(Path(source), is_known_column, header)
     else:
         name, records = "The data", _numbered_rows(_as_rows(source))
     table = Table(name, [], [])
@@ -98,7 +100,7 @@ def _numbered_rows(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _file_records(path: Path, is_known_column: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+def _file_records(path: Path, is_known_column: Callable[[str], bool], header: str) -> Iterator[tuple[str, Any]]:
     suffix = path.suffix.lower()
     if suffix not in TABLE_SUFFIXES:
         raise ValueError(f"{path} is of no known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
@@ -109,7 +111,8 @@ def _file_records(path: Path, is_known_column: Callable[[str], bool]) -> Iterato
     text = decode(path.read_bytes(), path)
     if suffix in (".jsonl", ".json"):
         return _json_records(text, path)
-    return _delimited_records(text, path, is_known_column)
+    lines = list(io.StringIO(text, newline=None))
+    return _delimited_records(lines, path, *_find_header(lines, path, is_known_column, header))
 
 
 def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -126,9 +129,7 @@ def _json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path}, line {line_number}: {error.msg}. Write one JSON object a line.") from None
 
 
-def _delimited_records(text: str, path: Path, is_known_column: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
-    lines = list(io.StringIO(text, newline=None))
-    start, delimiter = _find_header(lines, path, is_known_column)
+def _delimited_records(lines: list[str], path: Path, start: int, delimiter: str) -> Iterator[tuple[str, Any]]:
     cell_rows = _tsv_rows(lines[start:]) if delimiter == "\t" else _csv_rows(lines[start:], delimiter, path, start)
     header = [cell.strip() for cell in next(cell_rows)[1]]
     if repeated := [column for column in header if column and header.count(column) > 1]:
@@ -145,12 +146,12 @@ def _delimited_records(text: str, path: Path, is_known_column: Callable[[str], b
             yield f"line {start + number}", dict(zip_longest(header, cells[: len(header)]))
 
 
-def _find_header(lines: list[str], path: Path, is_known_column: Callable[[str], bool]) -> tuple[int, str]:
+def _find_header(lines: list[str], path: Path, is_known_column: Callable[[str], bool], header: str) -> tuple[int, str]:
     for index, line in enumerate(lines[:MAX_TITLE_LINES]):
         delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=line.count)
         if any(is_known_column(cell.strip().strip('"').strip()) for cell in line.split(delimiter)):
             return index, delimiter
-    raise ValueError(f"{path} has no header that names an English column. Add a first line such as `en,de`.")
+    raise ValueError(f"{path} has no header that names a column to read. Add a first line such as `{header}`.")
 
 
 def _csv_rows(lines: list[str], delimiter: str, path: Path, start: int) -> Iterator[tuple[int, list[str]]]:

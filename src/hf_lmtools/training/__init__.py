@@ -1,1 +1,1 @@
-"""Recipes, the warm start and the trainer."""
+"""Recipes and trainers."""

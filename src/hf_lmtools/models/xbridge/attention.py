@@ -8,11 +8,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ...nn.attention import matmul_attention, matmuls_are_faster
 from .packing import Packing, Rows
 
 PACKED_ATTENTION = "packed_sdpa"
-# On a CPU, plain matrix products beat the fused kernel severalfold in bf16, but their memory grows quadratically.
-MAX_MATMUL_LENGTH = 512
 PROBE_TOLERANCE = 5e-3
 
 
@@ -61,24 +60,12 @@ def packed_attention(
         attention_mask, kwargs["is_causal"] = None, True
     is_plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in ("position_bias", "softcap"))
     is_ours = packing is not None or query.shape[2] == 1
-    if is_ours and is_plain and query.is_cpu and key.shape[2] <= MAX_MATMUL_LENGTH:
-        output = _matmul_attention(query, key, value, attention_mask, kwargs.get("scaling"))
+    if is_ours and is_plain and matmuls_are_faster(key):
+        output, _ = matmul_attention(query, key, value, attention_mask, attention_mask is None, kwargs.get("scaling"))
+        output = output.transpose(1, 2).contiguous()
     else:
         output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     return output if packing is None else packing.pack(output), None
-
-
-def _matmul_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float | None) -> Tensor:
-    """Causal unless given a mask. Heads that share keys are stacked, so that the keys need no copying."""
-    batch, heads, length, width = query.shape
-    groups, keys = key.shape[1:3]
-    if mask is None:
-        mask = torch.ones(length, keys, dtype=torch.bool).tril(keys - length)
-    if mask.dtype == torch.bool:
-        mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
-    scores = (query * (scaling or width**-0.5)).reshape(batch, groups, -1, width) @ key.mT
-    weights = (scores.view(batch, heads, length, keys) + mask).softmax(-1).to(value.dtype)
-    return (weights.view(batch, groups, -1, keys) @ value).view(batch, heads, length, -1).transpose(1, 2).contiguous()
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from .translators import IGNORE_INDEX
+from ...nn.cross_entropy import IGNORE_INDEX
 
 LOSS_NAMES = ("llm_loss", "decoder_loss", "transport_loss")
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 
+from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.precision import autocast_to
 from ...nn.ragged import unflatten
 from . import generation_xbridge
@@ -19,7 +20,7 @@ from .losses import XBridgeOutput, count_loss_items, denominators
 from .mappings import DecoderMapping, EncoderMapping
 from .packing import Rows, fill_slots
 from .stages import STAGES
-from .translators import IGNORE_INDEX, Translator
+from .translators import Translator
 from .transport import transport_cost
 
 

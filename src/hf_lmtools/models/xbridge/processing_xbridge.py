@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer, BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
+from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.ragged import pad_ids
 from .backbones import HUB_OPTIONS
 from .languages import ENGLISH
 from .limits import Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
 from .prompts import Prompt, default_prompts
-from .translators import IGNORE_INDEX
 from .vocabularies import TranslatorVocabulary, Vocabulary, vocabulary_for
 
 EXTRA_TOKENIZERS = ("translator_tokenizer", "encoder_tokenizer")

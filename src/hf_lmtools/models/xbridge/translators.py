@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
-from ...nn.cross_entropy import chunked_cross_entropy
+from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
 from .decoding import TranslatorDecoding
-
-IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)

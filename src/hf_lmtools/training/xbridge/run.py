@@ -11,14 +11,15 @@ import torch
 from accelerate import PartialState
 from transformers import set_seed
 
-from ..data.cache import digest
-from ..data.corpus import Corpus, Row, TranslationRows
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from .phases import plan_phases, train_phase, uses_cpu
+from ...data.cache import digest
+from ...data.corpus import Corpus, Row, TranslationRows
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ..options import uses_cpu
+from ..run_folder import RunFolder
+from .phases import plan_phases, train_phase
 from .recipe import Recipe
 from .recipe_data import RecipeData
-from .run_folder import RunFolder
 from .warm_start import warm_start_encoder
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class TrainingResult:
 def train_bridge(recipe: Recipe) -> TrainingResult:
     """Trains the bridge that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
     folder = RunFolder(recipe.output_dir, recipe.overwrite)
-    state = PartialState(cpu=uses_cpu(recipe))
+    state = PartialState(cpu=uses_cpu(recipe.training))
     backbones: dict[str, Any] = {"translator": recipe.translator, "llm": recipe.llm, "encoder": recipe.encoder}
     processor = XBridgeProcessor.from_backbones(
         **backbones,

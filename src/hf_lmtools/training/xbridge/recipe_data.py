@@ -4,13 +4,13 @@ import logging
 import random
 from dataclasses import dataclass
 
-from ..data.collator import XBridgeCollator
-from ..data.corpus import Corpus, Row, TranslationRows, read_corpus, read_task_rows
-from ..data.llm_english import write_english
-from ..data.synthesis import complete_corpus
-from ..models.xbridge.languages import ENGLISH, is_english
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ...data.collator import XBridgeCollator
+from ...data.corpus import Corpus, Row, TranslationRows, read_corpus, read_task_rows
+from ...data.llm_english import write_english
+from ...data.synthesis import complete_corpus
+from ...models.xbridge.languages import ENGLISH, is_english
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)

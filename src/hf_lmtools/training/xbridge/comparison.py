@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from transformers import AutoModelForSeq2SeqLM
 
-from ..data.corpus import Corpus
-from ..metrics.translation import translation_scores
-from ..models.xbridge.languages import ENGLISH, parse_tag
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ..models.xbridge.plain_translation import translate_plainly
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..models.xbridge.vocabularies import TranslatorVocabulary
-from ..nn.precision import default_device
-from ..pipelines.answering import answer_texts
+from ...data.corpus import Corpus
+from ...metrics.translation import translation_scores
+from ...models.xbridge.languages import ENGLISH, parse_tag
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.plain_translation import translate_plainly
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...models.xbridge.vocabularies import TranslatorVocabulary
+from ...nn.precision import default_device
+from ...pipelines.answering import answer_texts
 
 MAX_ANSWER_TOKENS = 96
 

@@ -5,8 +5,8 @@ import json
 from accelerate import PartialState
 from jsonargparse import ArgumentParser, Namespace
 
-from ..training.recipe import Phase, Recipe, WarmStart
-from ..training.run import train_bridge
+from ..training.xbridge.recipe import Phase, Recipe, WarmStart
+from ..training.xbridge.run import train_bridge
 
 
 def parser() -> ArgumentParser:

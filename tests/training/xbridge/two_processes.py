@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from examples.accelerate_loop import train_epoch
 from hf_lmtools import XBridgeCollator
 from tests.tiny import ROWS, Backbones, trained
-from tests.training.helpers import make_trainer
+from tests.training.xbridge.helpers import make_trainer
 
 backbones, folder = Backbones(Path(sys.argv[1])), Path(sys.argv[2])
 results = {}

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -14,38 +14,35 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import Trainer, TrainingArguments
 
-from ..data.collator import XBridgeCollator
-from ..models.xbridge.losses import LOSS_NAMES, count_loss_items
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..models.xbridge.stages import STAGES
+from ...data.collator import XBridgeCollator
+from ...models.xbridge.losses import LOSS_NAMES, count_loss_items
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...models.xbridge.stages import STAGES
+from ..options import option
 from .kept_states import KeptStates
 from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
 from .validation import score_outputs
 from .warm_start import warm_start_decoder
 
 
-def _option(default: Any, help_text: str) -> Any:
-    return field(default=default, metadata={"help": help_text})
-
-
 @dataclass
 class XBridgeTrainingArguments(TrainingArguments):
     """`TrainingArguments`, and what is particular to a bridge."""
 
-    stage: int | None = _option(None, "The stage to train. By default, the model's current one.")
-    state_passes: int | None = _option(
+    stage: int | None = option(None, "The stage to train. By default, the model's current one.")
+    state_passes: int | None = option(
         None, "In stage 3, passes over the kept LLM states before they are replaced. By default, one an epoch."
     )
-    state_buffer_rows: int = _option(4096, "In stage 3, the most rows whose LLM states a process keeps.")
-    decoder_warm_start_steps: int = _option(
+    state_buffer_rows: int = option(4096, "In stage 3, the most rows whose LLM states a process keeps.")
+    decoder_warm_start_steps: int = option(
         0, "In stage 3, steps of regression that fit a new decoder mapping on the first kept states."
     )
-    scored_rows: int = _option(64, "Validation rows whose generated answers are scored at each evaluation.")
-    shown_rows: int = _option(2, "Validation rows whose answers are printed at each evaluation.")
-    remove_unused_columns: bool = _option(False, "Rows hold text, all of which the collator needs.")
-    ddp_find_unused_parameters: bool | None = _option(False, "Each stage uses all that it trains.")
-    ddp_broadcast_buffers: bool | None = _option(False, "No buffer changes in training.")
+    scored_rows: int = option(64, "Validation rows whose generated answers are scored at each evaluation.")
+    shown_rows: int = option(2, "Validation rows whose answers are printed at each evaluation.")
+    remove_unused_columns: bool = option(False, "Rows hold text, all of which the collator needs.")
+    ddp_find_unused_parameters: bool | None = option(False, "Each stage uses all that it trains.")
+    ddp_broadcast_buffers: bool | None = option(False, "No buffer changes in training.")
 
     def __post_init__(self) -> None:
         if self.state_buffer_rows < 1 or (self.state_passes is not None and self.state_passes < 1):

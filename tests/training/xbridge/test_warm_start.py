@@ -4,8 +4,8 @@ from torch.testing import assert_close
 
 from hf_lmtools import Corpus, warm_start_encoder
 from hf_lmtools.models.xbridge.vocabularies import Vocabulary
-from hf_lmtools.training.alignment import best_links, pool_onto_llm_tokens
-from hf_lmtools.training.warm_start import warm_start_decoder
+from hf_lmtools.training.xbridge.alignment import best_links, pool_onto_llm_tokens
+from hf_lmtools.training.xbridge.warm_start import warm_start_decoder
 from tests.tiny import ENGLISH, GERMAN, ROWS, batch_of, weights
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..options import check_positive
+
 
 @dataclass
 class WarmStart:
@@ -44,9 +46,7 @@ class Phase:
     save_steps: int = 500
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate", "batch_size", "device_batch_size", "epochs", "eval_steps", "save_steps"):
-            if (value := getattr(self, name)) <= 0:
-                raise ValueError(f"`{name}` is {value}; it must be above 0.")
+        check_positive(self, "learning_rate", "batch_size", "device_batch_size", "epochs", "eval_steps", "save_steps")
 
 
 @dataclass

@@ -9,7 +9,7 @@ from hf_lmtools import XBridgeCollator, XBridgeTrainer
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from tests import reference
 from tests.tiny import GERMAN, ROWS, batch_of, trained, weights, write_corpus
-from tests.training.helpers import (
+from tests.training.xbridge.helpers import (
     PLAIN_SGD,
     AfterStep,
     after_reference_steps,
@@ -41,7 +41,7 @@ def test_a_step_is_the_reference_step_however_it_is_split(backbones, tmp_path, s
 
 def test_two_processes_take_the_steps_of_one(backbones, tmp_path):
     backbones.bridge()
-    run_on_two_processes("-m", "tests.training.two_processes", backbones.root, tmp_path)
+    run_on_two_processes("-m", "tests.training.xbridge.two_processes", backbones.root, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert_close(first, second, atol=0, rtol=0)
     for name, (stage, steps) in {1: (1, 1), 2: (2, 1), 3: (3, 1), "kept": (3, 3), "loop": (1, 1)}.items():

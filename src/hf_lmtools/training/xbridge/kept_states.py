@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data.collator import XBridgeCollator
-from ..data.corpus import Row
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.translators import IGNORE_INDEX
-from ..nn.ragged import batches_by_length
+from ...data.collator import XBridgeCollator
+from ...data.corpus import Row
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ...nn.cross_entropy import IGNORE_INDEX
+from ...nn.ragged import batches_by_length
 
 SAMPLED_WEIGHTS = 4
 RowKey = tuple[str, str, str]

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..data.collator import pick
-from ..data.corpus import Row
-from ..metrics.translation import translation_scores
-from ..models.xbridge.languages import ENGLISH
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..pipelines.answering import answer_texts
+from ...data.collator import pick
+from ...data.corpus import Row
+from ...metrics.translation import translation_scores
+from ...models.xbridge.languages import ENGLISH
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...pipelines.answering import answer_texts
 
 SPARE_TOKENS = 8
 

@@ -61,5 +61,5 @@ def run_on_two_processes(*command):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d"]
     launch += ["--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", *command]
     environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    options = {"cwd": Path(__file__).parents[2], "env": environment, "timeout": 300}
+    options = {"cwd": Path(__file__).parents[3], "env": environment, "timeout": 300}
     return subprocess.run(launch, stdout=subprocess.PIPE, text=True, check=True, **options).stdout

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_lmtools.training.schedule import Schedule
+from hf_lmtools.training.xbridge.schedule import Schedule
 
 
 @given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))

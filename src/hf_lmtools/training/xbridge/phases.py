@@ -1,17 +1,15 @@
 """Turns a recipe's phases into runs of the trainer."""
 
-import dataclasses
 import gc
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.corpus import Row
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.precision import default_device
+from ...data.corpus import Row
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ..options import batch_arguments, check_names, uses_cpu
+from ..run_folder import RunFolder
 from .recipe import Phase, Recipe
-from .run_folder import RunFolder
 from .trainer import XBridgeTrainer, XBridgeTrainingArguments
 
 SHARED_ARGUMENTS: dict[str, Any] = {
@@ -23,17 +21,11 @@ SHARED_ARGUMENTS: dict[str, Any] = {
 }
 
 
-def uses_cpu(recipe: Recipe) -> bool:
-    return recipe.training.get("use_cpu", default_device().type == "cpu")
-
-
 def plan_phases(
     recipe: Recipe, has_decoder: bool, folder: RunFolder, processes: int
 ) -> dict[str, tuple[str, XBridgeTrainingArguments]]:
     """The task and the arguments of each phase that runs, made first so that a mistake in them shows at once."""
-    known = {field.name for field in dataclasses.fields(XBridgeTrainingArguments)}
-    if unknown := sorted(recipe.training.keys() - known):
-        raise ValueError(f"`training` has no option {unknown[0]!r}. It takes the fields of TrainingArguments.")
+    check_names("training", recipe.training, XBridgeTrainingArguments)
     # Apart, stage 1's two sides are stages 2 and 3 on translation data.
     table = {
         "stage1": ("translate", 1 if recipe.joint else 2, True),
@@ -45,16 +37,13 @@ def plan_phases(
     for name, (task, stage, runs) in table.items():
         phase: Phase = getattr(recipe, name)
         if runs and phase.max_steps != 0:
-            device_batch_size, accumulation = _split_batch(phase, processes)
             arguments: dict[str, Any] = {
                 "output_dir": str(folder.work / name),
                 "stage": stage,
                 "seed": recipe.seed,
-                "use_cpu": uses_cpu(recipe),
+                "use_cpu": uses_cpu(recipe.training),
                 "learning_rate": phase.learning_rate,
-                "per_device_train_batch_size": device_batch_size,
-                "per_device_eval_batch_size": phase.device_batch_size,
-                "gradient_accumulation_steps": accumulation,
+                **batch_arguments(phase.batch_size, phase.device_batch_size, processes),
                 "num_train_epochs": phase.epochs,
                 "max_steps": phase.max_steps or -1,
                 "state_passes": phase.state_passes,
@@ -64,19 +53,6 @@ def plan_phases(
             }
             phases[name] = task, XBridgeTrainingArguments(**SHARED_ARGUMENTS | arguments | recipe.training)
     return phases
-
-
-def _split_batch(phase: Phase, processes: int) -> tuple[int, int]:
-    """Rows a device and accumulation steps that make exactly `batch_size`."""
-    rows, rest = divmod(phase.batch_size, processes)
-    if rest:
-        raise ValueError(
-            f"A `batch_size` of {phase.batch_size} cannot be shared by {processes} processes. Use a multiple."
-        )
-    accumulation = next(
-        steps for steps in range(math.ceil(rows / phase.device_batch_size), rows + 1) if rows % steps == 0
-    )
-    return rows // accumulation, accumulation
 
 
 def train_phase(

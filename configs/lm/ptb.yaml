@@ -1,0 +1,11 @@
+# Word-level Penn Treebank on two cores: a tied causal model of 5.7M parameters.
+tokenizer: word
+vocab_size: 10004
+document: file
+model: {dropout: 0.1}
+sequence_length: 64
+batch_size: 64
+device_batch_size: 64
+epochs: 6
+learning_rate: 6.0e-3
+weight_decay: 0.5

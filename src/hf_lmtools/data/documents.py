@@ -1,0 +1,75 @@
+"""Reads the documents that a language model trains on."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from .files import TABLE_SUFFIXES, read_lines, read_table
+
+DOCUMENT_KINDS = ("line", "paragraph", "file")
+HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
+
+
+def read_documents(source: Any, document: str = "line", text_column: str = "text") -> list[str]:
+    """Reads a text file, a folder of `.txt` files, a table, a `datasets.Dataset`, a list of texts or `hub:owner/name`.
+
+    Args:
+        document: what one document is in a text file: a `"line"`, a `"paragraph"` (up to a blank line) or the
+            `"file"`. In a table it is a row.
+        text_column: a table's column, in any letter case.
+    """
+    if document not in DOCUMENT_KINDS:
+        raise ValueError(f"`document` is {document!r}. Use one of {DOCUMENT_KINDS}.")
+    name = source if isinstance(source, str | Path) else "The data"
+    texts: Iterable[str]
+    if isinstance(source, str) and source.startswith("hub:"):
+        texts = _column(_hub_rows(source.removeprefix("hub:")), text_column)
+    elif isinstance(source, str | Path) and Path(source).suffix.lower() not in TABLE_SUFFIXES:
+        paths = sorted(Path(source).rglob("*.txt")) if Path(source).is_dir() else [Path(source)]
+        texts = (text for path in paths for text in _split(read_lines(path), document))
+    elif isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
+        texts = source
+    else:
+        texts = _column(source, text_column)
+    if not (documents := [stripped for text in texts if (stripped := text.strip())]):
+        raise ValueError(f"{name} holds no text. Pass a text file, a folder of .txt files or a table that has some.")
+    return documents
+
+
+def _split(lines: list[str], document: str) -> list[str]:
+    if document == "line":
+        return lines
+    text = "\n".join(lines)
+    return [text] if document == "file" else text.split("\n\n")
+
+
+def _column(source: Any, text_column: str) -> list[str]:
+    def is_wanted(column: str) -> bool:
+        return column.casefold() == text_column.casefold()
+
+    table = read_table(source, is_wanted, header=text_column)
+    if (column := next(filter(is_wanted, table.columns), None)) is None:
+        raise ValueError(f"{table.name} has no column {text_column!r}. Set `text_column` to one of {table.columns}.")
+    return table.texts(column, may_be_empty=True)
+
+
+def _hub_rows(name: str) -> Any:
+    from datasets import load_dataset  # takes a second to import
+
+    return load_dataset(*name.split(":", 1), split="train")
+
+
+def hold_out(documents: list[str]) -> tuple[list[str], list[str]]:
+    """Takes the end of the text for validation. A document is cut, at a space, only if it is far too long to take."""
+    missing = min(int(HELD_OUT_SHARE * sum(map(len, documents))), MAX_HELD_OUT_CHARACTERS)
+    kept, held_out = list(documents), list[str]()
+    while missing > 0:
+        text = kept.pop()
+        if len(text) > 2 * missing and not held_out and (space := re.compile(r"\s+").search(text, len(text) - missing)):
+            return [*kept, text[: space.start()]], [text[space.end() :]]
+        if not kept or (held_out and len(text) > 2 * missing):
+            return [*kept, text], held_out[::-1]
+        held_out.append(text)
+        missing -= len(text)
+    return kept, held_out[::-1]

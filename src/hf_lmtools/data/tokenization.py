@@ -1,0 +1,72 @@
+"""Trains a tokenizer for a small model, or fits an existing one to its objective."""
+
+from collections.abc import Iterator, Sequence
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+SPECIAL_TOKENS = {"eos_token": "<eos>", "pad_token": "<pad>", "mask_token": "<mask>"}
+UNKNOWN_WORD = "<unk>"
+MIN_VOCABULARY = {"bpe": 256 + len(SPECIAL_TOKENS), "word": 2 + len(SPECIAL_TOKENS)}
+
+
+def train_tokenizer(documents: Sequence[str], kind: str = "bpe", vocab_size: int = 8192) -> PreTrainedTokenizerBase:
+    """Trains a byte-level `"bpe"` tokenizer, which loses nothing, or one of the commonest `"word"`s and line breaks."""
+    if kind not in MIN_VOCABULARY:
+        raise ValueError(f"A tokenizer of kind {kind!r} cannot be trained. Use one of {list(MIN_VOCABULARY)}.")
+    if vocab_size < MIN_VOCABULARY[kind]:
+        raise ValueError(f"`vocab_size` is {vocab_size}. A {kind} tokenizer needs at least {MIN_VOCABULARY[kind]}.")
+    specials = SPECIAL_TOKENS | ({"unk_token": UNKNOWN_WORD} if kind == "word" else {})
+    backend = (_word_tokenizer if kind == "word" else _bpe_tokenizer)(documents, vocab_size, list(specials.values()))
+    names = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<eos>", model_input_names=names, **specials)
+
+
+def _bpe_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=specials,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_lines(documents), trainer)
+    return tokenizer
+
+
+def _word_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str]) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordLevel())
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\n"), "removed", invert=True)
+    tokenizer.train_from_iterator(
+        _lines(documents), trainers.WordLevelTrainer(vocab_size=vocab_size, show_progress=False)
+    )
+    # Numbered here: the trainer leaves a gap in the ids where the text holds a special token, as PTB holds <unk>.
+    by_frequency = sorted(counted := tokenizer.get_vocab(), key=counted.__getitem__)
+    words = list(dict.fromkeys([*specials, *by_frequency]))[:vocab_size]
+    tokenizer.model = models.WordLevel({word: index for index, word in enumerate(words)}, UNKNOWN_WORD)
+    return tokenizer
+
+
+def _lines(documents: Sequence[str]) -> Iterator[str]:
+    """The trainer works on its inputs in parallel, and holds several copies of each."""
+    return (line for document in documents for line in document.splitlines(keepends=True))
+
+
+def tokenizer_for(objective: str, name: str, documents: Sequence[str], vocab_size: int) -> PreTrainedTokenizerBase:
+    """Trains a `"bpe"` or `"word"` tokenizer or loads another, and adds the special tokens that it lacks."""
+    is_new = name in MIN_VOCABULARY
+    tokenizer = train_tokenizer(documents, name, vocab_size) if is_new else AutoTokenizer.from_pretrained(name)
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or SPECIAL_TOKENS["eos_token"]})
+    if objective != "causal" and tokenizer.mask_token is None:
+        tokenizer.add_special_tokens({"mask_token": SPECIAL_TOKENS["mask_token"]})
+    tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if objective == "causal":  # a prompt then starts as the documents did, and is left open
+        start = tokenizer.bos_token
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, tokenizer.bos_token_id)]
+        )
+        tokenizer.padding_side = "left"
+    return tokenizer

@@ -1,0 +1,147 @@
+"""The configuration of a small model."""
+
+import copy
+from typing import Any, Self
+
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+POSITION_TYPES = ("sinusoidal", "learned", "rotary")
+TASK_CLASSES = {
+    "causal": "LMToolsForCausalLM",
+    "masked": "LMToolsForMaskedLM",
+    "block_diffusion": "LMToolsForBlockDiffusion",
+}
+
+
+class LMToolsConfig(PreTrainedConfig):
+    """Describes a model of the small family. The defaults are GPT-2 small's shape.
+
+    Args:
+        vocab_size: rows of the embedding table.
+        hidden_size: the width.
+        num_hidden_layers: the depth.
+        num_attention_heads: must divide the width.
+        intermediate_size: the feed-forward width; by default four times `hidden_size`.
+        position_embedding_type: `"sinusoidal"`, `"learned"` or `"rotary"`.
+        max_position_embeddings: the length that the model is trained for. Only learned positions end there.
+        tie_word_embeddings: whether the embedding table is also the head.
+        head_correction_rank: the rank of a learned correction to a tied head; 0 for none.
+        dropout: on the embeddings and on each layer's two outputs.
+        objective: `"causal"`, `"masked"` or `"block_diffusion"`, which decides who sees whom. A task class fills it
+            into its own copy of the config.
+        mask_token_id: needed by the masked and the block diffusion objective, which never predict it.
+        mask_probability: the share of tokens that the masked objective hides.
+        block_size: tokens in a block of the diffusion objective. `None` makes the whole text one block, as in MDLM.
+        format_version: the version of the checkpoint format.
+    """
+
+    model_type = "lmtools"
+    keys_to_ignore_at_inference = ["cache"]
+
+    vocab_size: int = 50257
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int | None = None
+    position_embedding_type: str = "rotary"
+    max_position_embeddings: int = 1024
+    tie_word_embeddings: bool = True
+    head_correction_rank: int = 0
+    dropout: float = 0.0
+    objective: str | None = None
+    mask_token_id: int | None = None
+    mask_probability: float = 0.15
+    block_size: int | None = None
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    use_cache: bool = True
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.intermediate_size = 4 * self.hidden_size if self.intermediate_size is None else self.intermediate_size
+        self.head_correction_rank = self.head_correction_rank or 0
+        self.architectures: list[str] = self.architectures or self._task_classes()
+        super().__post_init__(**kwargs)
+        self.check()
+
+    def _task_classes(self) -> list[str]:
+        """`AutoModelForMaskedLM` chooses between its two classes by `architectures`."""
+        return [name for objective, name in TASK_CLASSES.items() if objective == self.objective]
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        for name in ("tie_word_embeddings", "head_correction_rank"):
+            if name in kwargs and config_dict.get(name, kwargs[name]) != kwargs[name]:
+                raise ValueError(
+                    f"The checkpoint has `{name}={config_dict[name]}`, and loading it otherwise would lose its head. "
+                    "Load it as it is, then call `hf_lmtools.untie_head` or `hf_lmtools.tie_head`."
+                )
+        if "objective" in kwargs:
+            config_dict = config_dict | {"objective": kwargs.pop("objective"), "architectures": None}
+        return super().from_dict(config_dict, **kwargs)
+
+    def for_objective(self, objective: str) -> Self:
+        """A copy for a model of this objective, so that several models can be built from one config."""
+        if self.objective not in (None, objective):
+            raise ValueError(
+                f"This model's objective is {self.objective!r}, and {TASK_CLASSES[objective]} would run it with "
+                f"another attention pattern. Use {TASK_CLASSES.get(str(self.objective))}, or pass "
+                f"`objective={objective!r}` to convert it and train it further."
+            )
+        config = copy.deepcopy(self)
+        config.objective = objective
+        config.check()  # `from_pretrained` sets fields after construction
+        return config
+
+    @property
+    def attention_block_size(self) -> int | None:
+        """Tokens see their own block and the earlier ones: a causal block is one token, a masked one the text."""
+        return {"causal": 1, "block_diffusion": self.block_size}.get(str(self.objective))
+
+    def check(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"This checkpoint has format {self.format_version}. Upgrade hf-lmtools to open it.")
+        self._check_ranges()
+        if self.hidden_size % self.num_attention_heads:
+            fitting = [heads for heads in range(1, 33) if self.hidden_size % heads == 0]
+            raise ValueError(
+                f"{self.num_attention_heads} attention heads do not divide a `hidden_size` of {self.hidden_size}. "
+                f"Set `num_attention_heads` to one of {fitting}."
+            )
+        paired = {"sinusoidal": self.hidden_size, "rotary": self.hidden_size // self.num_attention_heads}
+        if paired.get(self.position_embedding_type, 0) % 2:
+            raise ValueError(
+                f"{self.position_embedding_type.capitalize()} positions work on pairs of features, and here there are "
+                f"{paired[self.position_embedding_type]}. Make `hidden_size` a multiple of twice `num_attention_heads`."
+            )
+        if self.head_correction_rank and not self.tie_word_embeddings:
+            raise ValueError(
+                f"`head_correction_rank={self.head_correction_rank}` corrects a tied head, and this one is untied. "
+                "Set `tie_word_embeddings=True` or `head_correction_rank=0`."
+            )
+
+    def _check_ranges(self) -> None:
+        for name, allowed in (("position_embedding_type", POSITION_TYPES), ("objective", (*TASK_CLASSES, None))):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"`{name}` is {getattr(self, name)!r}. Use one of {allowed}.")
+        sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"]
+        for name in (*sizes, "max_position_embeddings", *(["block_size"] if self.block_size is not None else [])):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
+        if not 0 <= self.head_correction_rank <= (limit := min(self.hidden_size, self.vocab_size)):
+            raise ValueError(f"`head_correction_rank` is {self.head_correction_rank}. Set it between 0 and {limit}.")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"`dropout` is {self.dropout}. Set it to at least 0 and below 1.")
+        if not 0 < self.mask_probability <= 1:
+            raise ValueError(f"`mask_probability` is {self.mask_probability}. Set it above 0 and to at most 1.")
+
+    def required_mask_token_id(self) -> int:
+        if self.mask_token_id is None or not 0 <= self.mask_token_id < self.vocab_size:
+            raise ValueError(
+                f"The {self.objective} objective needs a mask token among the {self.vocab_size} of `vocab_size`, and "
+                f"`mask_token_id` is {self.mask_token_id}. Set it to `tokenizer.mask_token_id`; a tokenizer gets one "
+                'from `add_special_tokens({"mask_token": "<mask>"})`.'
+            )
+        return self.mask_token_id

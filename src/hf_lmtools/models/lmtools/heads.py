@@ -1,0 +1,54 @@
+"""The head: untied, tied, or tied with a low-rank correction."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .configuration_lmtools import LMToolsConfig
+
+BARRED_LOGIT = -1e4
+"""Gives a probability of exactly 0, and unlike minus infinity survives subtraction and fp16."""
+ALIGNED_VOCABULARY = 64
+
+
+class Head(nn.Linear):
+    """`logit_i = (weight + correction_up @ correction_down)_i . h`. Tying makes `weight` the embedding table.
+
+    Args:
+        barred_id: a token that is never predicted. The loss, the sampler and the likelihood all get it from here.
+    """
+
+    def __init__(self, config: LMToolsConfig, barred_id: int | None) -> None:
+        super().__init__(config.hidden_size, config.vocab_size, bias=False)
+        self.barred_id = barred_id
+        rank = config.head_correction_rank
+        self.set_correction(torch.empty(config.vocab_size, rank), torch.empty(rank, config.hidden_size))
+
+    def set_correction(self, up: Tensor, down: Tensor) -> None:
+        """Takes `(vocab, rank)` and `(rank, hidden)`. Rank 0 is no correction."""
+        self.correction_up = nn.Parameter(up.contiguous()) if len(down) else None
+        self.correction_down = nn.Parameter(down.contiguous()) if len(down) else None
+
+    def set_weight(self, weight: nn.Parameter) -> None:
+        """Takes a table of another vocabulary size too. New tokens start with no correction."""
+        self.weight, self.out_features = weight, len(weight)
+        if (up := self.correction_up) is not None:
+            self.correction_up = nn.Parameter(F.pad(up.data, (0, 0, 0, len(weight) - len(up))), up.requires_grad)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        table, bias = self.weight, None
+        # A GPU's matrix units run at a fraction of their speed on 50,257 columns, and compiled, the padding is free.
+        if hidden.is_cuda and torch.compiler.is_compiling() and self.training:
+            table = F.pad(table, (0, 0, 0, -len(table) % ALIGNED_VOCABULARY))
+        if self.barred_id is not None:
+            bias = (torch.arange(len(table), device=table.device) == self.barred_id).to(table.dtype) * BARRED_LOGIT
+        logits = F.linear(hidden, table, bias)[..., : self.out_features]
+        if self.correction_up is None or self.correction_down is None:
+            return logits
+        return logits + F.linear(F.linear(hidden, self.correction_down), self.correction_up)
+
+    def rows(self) -> Tensor:
+        """The vector that each token's logit is a dot product with, `(vocab, hidden)`."""
+        if self.correction_up is None or self.correction_down is None:
+            return self.weight
+        return self.weight + self.correction_up @ self.correction_down

@@ -1,0 +1,214 @@
+"""The task classes. Each picks an attention pattern and its targets; the backbone and the loss are shared."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import Cache, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
+from transformers.utils import can_return_tuple
+
+from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
+from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
+from .configuration_lmtools import LMToolsConfig
+from .generation_lmtools import BlockSampling
+from .heads import Head
+from .masks import Places, locate
+from .noising import diffusion_weights, masking_weights
+
+Scored = tuple[BaseModelOutputWithPast, Tensor, Tensor | None]
+"""The backbone's output, each position's target or -100, and the targets' weights if they differ."""
+
+
+class LMToolsWithHead(LMToolsPreTrainedModel):
+    """A backbone and a head. Subclasses say what is predicted from what."""
+
+    objective: str
+    accepts_loss_kwargs = True
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: LMToolsConfig) -> None:
+        config = config.for_objective(self.objective)
+        barred_id = None if self.objective == "causal" else config.required_mask_token_id()
+        super().__init__(config)
+        self.model = LMToolsModel(config)
+        self.lm_head = Head(config, barred_id)
+        # Trainer counts the labels as this says, and would go by the class's name.
+        self.loss_type = "ForCausalLM" if self.objective == "causal" else "ForMaskedLM"
+        self.post_init()
+
+    def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
+        """Resizing hands over a plain `nn.Linear`, which would drop the correction and predict the mask token."""
+        if type(new_embeddings) is nn.Linear:
+            self.lm_head.set_weight(new_embeddings.weight)  # type: ignore[arg-type]
+        else:
+            self.lm_head = new_embeddings  # type: ignore[assignment]
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        skip_logits: bool | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """Returns the logits and, given labels, the mean loss of a target. See `LMToolsModel` for the inputs.
+
+        Args:
+            labels: the clean tokens, unshifted, with -100 for those that are no target. Padding never is one.
+            logits_to_keep: the number of last positions, or the indices of those, to return logits for; 0 for all.
+            skip_logits: returns no logits, which are most of a small model's memory. By default, only in training
+                mode with labels.
+            num_items_in_batch: the targets of the whole optimiser step, when this batch is a part of it.
+        """
+        inputs = kwargs | {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "attention_mask": attention_mask}
+        inputs |= {"position_ids": position_ids, "cache": cache, "use_cache": use_cache}
+        loss = logits = None
+        if labels is None:
+            output = self.model(**inputs)
+        else:
+            places = locate(labels, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
+            labels = self._targets(labels.where(places.is_real, IGNORE_INDEX), places)
+            inputs |= {"places": places, "use_cache": bool(use_cache)}
+            output, targets, weights = self._score(inputs, labels, places)
+            count = (labels != IGNORE_INDEX).sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+            loss = self._summed_loss(output.last_hidden_state, targets, weights) / count
+        if not (self.training and labels is not None if skip_logits is None else skip_logits):
+            kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+            logits = self.lm_head(output.last_hidden_state[:, kept])
+        return CausalLMOutputWithPast(loss, logits, output.cache, output.hidden_states, output.attentions)
+
+    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+        """What each position may be asked for."""
+        return labels.where(labels != self.config.required_mask_token_id(), IGNORE_INDEX)
+
+    def _score(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> Scored:
+        return self.model(**inputs), targets, None
+
+    def _summed_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+        hidden, targets, compile = hidden.flatten(0, 1), targets.flatten(), self.model.ran_compiled
+        # Picking out the targets waits for the GPU, which does not pay where nearly every position is one.
+        if not (compile and self.objective == "causal"):
+            picked = (targets != IGNORE_INDEX).nonzero()[:, 0]
+            hidden, targets = hidden.index_select(0, picked), targets[picked]
+            weights = None if weights is None else weights.flatten()[picked]
+        head = self.lm_head
+        return chunked_cross_entropy(head, hidden, targets, head.parameters(), weights=weights, compile=compile)
+
+    def _hide(self, inputs: dict[str, Any], weights: Tensor) -> dict[str, Any]:
+        """The inputs with the mask token wherever there is a weight."""
+        mask_id = torch.tensor(self.config.mask_token_id, device=weights.device)
+        if inputs["input_ids"] is not None:
+            return inputs | {"input_ids": inputs["input_ids"].where(weights == 0, mask_id)}
+        mask_embedding = self.get_input_embeddings()(mask_id)
+        return inputs | {"inputs_embeds": inputs["inputs_embeds"].where(weights[..., None] == 0, mask_embedding)}
+
+
+class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
+    """Predicts each token from those before it."""
+
+    objective = "causal"
+
+    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+        continues = places.document[:, 1:] == places.document[:, :-1]
+        return F.pad(labels[:, 1:].where(continues, IGNORE_INDEX), (0, 1), value=IGNORE_INDEX)
+
+
+class LMToolsForMaskedLM(LMToolsWithHead):
+    """Predicts hidden tokens from both sides.
+
+    Given labels that equal its input, it hides `config.mask_probability` of them by itself. A batch that is masked
+    already, as by `DataCollatorForLanguageModeling`, is scored as it is.
+    """
+
+    objective = "masked"
+
+    def _score(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> Scored:
+        is_target, ids = targets != IGNORE_INDEX, inputs["input_ids"]
+        if ids is None or (is_target & (ids != targets)).any():
+            return super()._score(inputs, targets, places)
+        weights = masking_weights(is_target, self.config.mask_probability)
+        return self.model(**self._hide(inputs, weights)), targets.where(weights > 0, IGNORE_INDEX), weights
+
+
+class LMToolsForBlockDiffusion(LMToolsWithHead, BlockSampling):
+    """BD3-LM (Arriola et al., 2025): causal between blocks, and masked diffusion within each.
+
+    Given labels, it hides some of each block and returns an unbiased estimate of the negative ELBO a target. The
+    logits and states are then those of the noisy text.
+    """
+
+    objective = "block_diffusion"
+
+    def _score(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> Scored:
+        is_target, name = targets != IGNORE_INDEX, "input_ids" if inputs["input_ids"] is not None else "inputs_embeds"
+        if inputs["cache"] is not None or (inputs["attention_mask"] is not None and inputs["attention_mask"].ndim > 2):
+            raise ValueError("The diffusion loss makes its own pattern. Pass `labels` with no cache and no 4D mask.")
+        if name == "input_ids" and (is_target & (inputs[name] != targets)).any():
+            raise ValueError(
+                "`labels` differ from `input_ids`. Block diffusion draws its own noise: pass the clean, unshifted "
+                "tokens as both, as `DataCollatorForLanguageModeling(tokenizer, mlm=False)` does."
+            )
+        weights = diffusion_weights(is_target, places, self.config.block_size)
+        noisy = self._hide(inputs, weights) | {"attention_mask": None, "use_cache": False}
+        if self.config.block_size is not None:  # one block has no earlier ones, and needs no clean copy
+            noisy |= {name: torch.cat([noisy[name], inputs[name]], dim=1)}
+            noisy |= {"places": places.as_noisy_copy().followed_by(places)}
+        output, length = self.model(**noisy), targets.shape[1]
+        output.last_hidden_state = output.last_hidden_state[:, :length]
+        if output.hidden_states:
+            output.hidden_states = tuple(each if each is None else each[:, :length] for each in output.hidden_states)
+        return output, targets.where(weights > 0, IGNORE_INDEX), weights
+
+
+def model_for(config: LMToolsConfig) -> LMToolsWithHead:
+    """A new model of the config's objective."""
+    classes = (LMToolsForCausalLM, LMToolsForMaskedLM, LMToolsForBlockDiffusion)
+    return {each.objective: each for each in classes}[config.objective or "causal"](config)
+
+
+class LMToolsForSequenceClassification(LMToolsPreTrainedModel):
+    """Classifies a text by its mean state, or by its last one if the backbone is causal.
+
+    A checkpoint keeps the attention pattern that it was trained with. A new model attends in both directions.
+    """
+
+    accepts_loss_kwargs = False
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\."]
+
+    def __init__(self, config: LMToolsConfig) -> None:
+        config = config.for_objective(config.objective or "masked")
+        super().__init__(config)
+        self.model = LMToolsModel(config)
+        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutput:
+        """`labels` are class numbers, real values or several 0/1 floats a text, as `config.problem_type` says."""
+        kwargs["use_cache"] = False
+        output = self.model(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds, **kwargs)
+        hidden = output.last_hidden_state
+        pooled = locate(hidden, attention_mask, position_ids).is_real
+        if self.config.objective == "causal":
+            pooled = pooled & (pooled.cumsum(1) == pooled.sum(1, keepdim=True))
+        logits = self.score((hidden * pooled[..., None]).sum(1) / pooled.sum(1, keepdim=True).clamp(min=1))
+        loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
+        return SequenceClassifierOutput(loss, logits, output.hidden_states, output.attentions)

@@ -1,0 +1,81 @@
+"""Muon (Jordan et al., 2024) for the layers' matrices and AdamW for the rest, as one optimiser."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...nn.precision import fast_dtype
+
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# An update is scaled to the size that AdamW's have (Liu et al., 2025), so that one learning rate serves both.
+ADAMW_UPDATE_RMS = 0.2
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """Unlike `torch.optim.Muon`, takes the whole model, and orthogonalises all matrices of one shape in one batch.
+
+    Gains get no weight decay.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 3e-3,
+        weight_decay: float = 0.1,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        momentum: float = 0.95,
+    ) -> None:
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        matrices = [trained.pop(name) for name in list(trained) if name.endswith("_proj.weight")]
+        groups: list[dict[str, Any]] = [
+            {"params": [parameter for parameter in trained.values() if parameter.ndim > 1]},
+            {"params": [parameter for parameter in trained.values() if parameter.ndim <= 1], "weight_decay": 0.0},
+            {"params": matrices, "muon_momentum": momentum},
+        ]
+        super().__init__(groups, lr, betas, eps, weight_decay, fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        self.param_groups = groups[:-1]
+        try:
+            loss = super().step(closure)
+        finally:
+            self.param_groups = groups
+        by_shape = defaultdict(list)
+        for parameter in groups[-1]["params"]:
+            if parameter.grad is not None:
+                by_shape[parameter.shape, parameter.device].append(parameter)
+        for matrices in by_shape.values():
+            self._step_matrices(matrices, groups[-1])
+        return loss
+
+    def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
+        for matrix in matrices:
+            if not self.state[matrix]:  # AdamW looks for a "step" when it loads a state
+                self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
+        momenta, gradients = [self.state[matrix]["momentum"] for matrix in matrices], [each.grad for each in matrices]
+        torch._foreach_lerp_(momenta, gradients, 1 - group["muon_momentum"])
+        nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["muon_momentum"]))
+        updates = orthogonalise(nesterov.to(fast_dtype(nesterov.device)))
+        updates = updates.to(nesterov.dtype, memory_format=torch.contiguous_format)
+        torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        scale = ADAMW_UPDATE_RMS * max(matrices[0].shape) ** 0.5
+        torch._foreach_add_(matrices, updates.unbind(), alpha=-group["lr"] * scale)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Brings the singular values of each of `(batch, rows, columns)` near 1, and keeps its singular vectors."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices

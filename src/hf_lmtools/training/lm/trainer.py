@@ -1,0 +1,112 @@
+"""A Trainer with the small family's fast defaults."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, SequentialSampler
+from transformers import Trainer, TrainingArguments
+
+from ...data.packed_text import PackedText, ShuffledPasses
+from ...models.lmtools.backbone import LMToolsModel
+from ...nn.precision import fast_dtype
+from ..options import option
+from .muon import MuonAdamW
+
+
+@dataclass
+class LMTrainingArguments(TrainingArguments):
+    """`TrainingArguments` with defaults for training a small model from scratch."""
+
+    muon: bool = option(True, "Trains the layers' matrices with Muon. If false, `optim` trains everything.")
+    compile_layers: bool | None = option(None, "By default, on a GPU when the run is long enough to earn it back.")
+    bf16: bool | None = option(None, "Mixed precision. By default, where the hardware has instructions for it.")
+    learning_rate: float = option(3e-3, "The peak rate, of Muon and AdamW alike.")
+    weight_decay: float = option(0.1, "Of all weights but the norms' gains.")
+    adam_beta2: float = option(0.95, "AdamW's second decay rate.")
+    warmup_steps: float = option(0.02, "Steps, or below 1 a share of the run.")
+    logging_nan_inf_filter: bool = option(False, "Checking each loss waits for the GPU, and hides a divergence.")
+    ddp_find_unused_parameters: bool | None = option(False, "Every weight is used in every step.")
+
+    def __post_init__(self) -> None:
+        if self.bf16 is None:
+            device = torch.device("cpu") if self.use_cpu else None
+            self.bf16 = not self.fp16 and fast_dtype(device) == torch.bfloat16
+            self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()  # or bf16 is refused
+        super().__post_init__()
+        if self.device.type == "cpu":
+            self.dataloader_pin_memory = False
+
+
+class LMTrainer(Trainer):
+    """Adds Muon, compiles from the first step where the run pays for it, and evaluates on the same noise each time."""
+
+    def __init__(self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **kwargs: Any) -> None:
+        args = args or LMTrainingArguments()
+        # Plain TrainingArguments work too, with the class's defaults for the rest.
+        self.options = args if isinstance(args, LMTrainingArguments) else LMTrainingArguments
+        super().__init__(model, args, *rest, **kwargs)
+        torch.manual_seed(args.seed + args.process_index)  # or all processes would draw the same noise
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.options.muon:  # type: ignore[has-type]
+            args, betas = self.args, (self.args.adam_beta1, self.args.adam_beta2)
+            self.optimizer = MuonAdamW(
+                model or self.model, args.learning_rate, args.weight_decay, betas, args.adam_epsilon
+            )
+        return super().create_optimizer(model)
+
+    def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Any:
+        rows = self.train_dataset if train_dataset is None else train_dataset
+        return SequentialSampler(rows) if isinstance(rows, ShuffledPasses) else super()._get_train_sampler(rows)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        if (backbone := self._backbone()) is not None and backbone.compiling.enabled is None:
+            backbone.compiling.enabled = self.options.compile_layers
+            batches = (self.state.max_steps - self.state.global_step) * self.args.gradient_accumulation_steps
+            backbone.compiling.plan(batches * backbone.training_flops(_tokens(inputs)), self.args.device)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _backbone(self) -> LMToolsModel | None:
+        return next((module for module in self.model.modules() if isinstance(module, LMToolsModel)), None)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        if prediction_loss_only and self._backbone() is not None:
+            inputs = {**inputs, "skip_logits": True}
+        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with _same_noise(self.args.device):
+            return super().evaluation_loop(*args, **kwargs)
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        """Trainer's own estimate counts every parameter anew at each step, and leaves out a tied head."""
+        backbone = self._backbone()
+        return super().floating_point_ops(inputs) if backbone is None else backbone.training_flops(_tokens(inputs))
+
+    def loss_per_token(self, text: PackedText) -> float:
+        """The summed loss over `text.num_tokens`. `eval_loss` is a mean over batches, and counts the filling too."""
+        total = torch.zeros((), dtype=torch.float64, device=self.args.device)
+        rows = range(self.args.process_index, len(text), self.args.world_size)
+        self.model.eval()
+        with torch.no_grad(), _same_noise(self.args.device), self.accelerator.autocast():
+            for batch in DataLoader(text, self.args.per_device_eval_batch_size, sampler=rows):
+                total += self.model(**self._prepare_inputs(batch), skip_logits=True, num_items_in_batch=1).loss
+        return float(self.accelerator.reduce(total, "sum")) / text.num_tokens
+
+
+def _tokens(inputs: Mapping[str, Tensor]) -> int:
+    return inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2].numel()
+
+
+@contextmanager
+def _same_noise(device: torch.device) -> Iterator[None]:
+    """Makes evaluations comparable, and leaves the training's random numbers as they would be without them."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(0)
+        yield
