@@ -36,6 +36,7 @@ from .training.lm.muon import MuonAdamW
 from .training.lm.recipe import LMRecipe
 from .training.lm.run import train_lm
 from .training.lm.trainer import LMTrainer, LMTrainingArguments
+from .training.lm.validation import loss_per_token
 from .training.xbridge.recipe import Phase, Recipe, WarmStart
 from .training.xbridge.run import train_bridge
 from .training.xbridge.trainer import XBridgeTrainer, XBridgeTrainingArguments
@@ -69,6 +70,7 @@ __all__ = [
     "complete_corpus",
     "count_loss_items",
     "explain_prediction",
+    "loss_per_token",
     "parameters_saved_by_tying",
     "read_corpus",
     "read_documents",

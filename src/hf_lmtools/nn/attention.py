@@ -1,10 +1,25 @@
-"""Attention as plain matrix products."""
+"""Which kernel attention runs on, and attention as plain matrix products."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 # On a CPU, matrix products beat the fused kernel severalfold in bf16, but their memory grows quadratically.
 MAX_MATMUL_LENGTH = 512
+
+
+@contextmanager
+def attention_for_any_shape() -> Iterator[None]:
+    """Rules out cuDNN's attention, the default on new GPUs: it plans for each new length far longer than it runs."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if was_enabled:  # so that the last of several threads does not leave it off
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def matmuls_are_faster(key: Tensor) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils._triton import has_triton
 
 # About a minute of uncompiled work on an H100. Compiling saves a third of that, and takes about as long.
 BREAK_EVEN_FLOPS = 2e16
+MAX_GRAPHS_A_FUNCTION = 32  # one function serves several models, with and without gradients
 
 
 class Compiling:
@@ -30,11 +30,13 @@ class Compiling:
         if self.enabled is None:
             self.enabled = _pays(flops, device)
 
-    def add_work(self, flops: float, device: torch.device) -> bool:
-        """Returns whether to do this work compiled."""
+    def add_work(self, flops: float) -> None:
+        if not torch.compiler.is_compiling():
+            self._flops += flops
+
+    def is_on(self, device: torch.device) -> bool:
         if torch.compiler.is_compiling():  # the caller compiles the whole model
             return False
-        self._flops += flops
         return _pays(self._flops, device) if self.enabled is None else self.enabled
 
 
@@ -43,10 +45,28 @@ def _pays(flops: float, device: torch.device) -> bool:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=dynamic)
+def compiled(
+    function: Callable[..., Any], dynamic: bool | None = None, kept_activations: float = 1
+) -> Callable[..., Any]:
+    """`torch.compile`, with settings that hold for this function alone.
 
+    Args:
+        dynamic: makes the first graph serve all sizes, where by default the second does.
+        kept_activations: the share that the backward pass keeps. It computes the cheapest of the rest again.
+    """
+    from torch._dynamo import config as dynamo  # these take a second to import
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
 
-def call_layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Compiled, this serves every layer of a stack with one graph, and leaves the layers as they are."""
-    return layer(*args, **kwargs)
+    graphs = torch.compile(function, dynamic=dynamic)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with (
+            dynamo.patch(recompile_limit=MAX_GRAPHS_A_FUNCTION),
+            # Or two sizes that are equal by chance count as the same one, and it compiles anew when they part.
+            shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            autograd.patch(activation_memory_budget=kept_activations),
+        ):
+            return graphs(*args, **kwargs)
+
+    return call

@@ -9,10 +9,14 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from transformers.generation import GenerationMode
 
 EXTRA_ARGUMENTS = {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"}
+FREE_GPU_ROWS = 64
 
 
 class ShrinkingDecoding(ABC):
     """A loop for `generate(custom_generate=...)`, which still prepares all the usual settings for it."""
+
+    lengths: Tensor
+    """After the loop, how many tokens each row wrote."""
 
     @staticmethod
     def supports(settings: GenerationConfig, other_arguments: dict[str, Any]) -> bool:
@@ -46,19 +50,28 @@ class ShrinkingDecoding(ABC):
     ) -> Tensor:
         running = torch.arange(len(input_ids), device=input_ids.device)
         padding = torch.full_like(running, generation_config.pad_token_id or 0)
+        self.lengths, is_writing = torch.zeros_like(running), torch.ones_like(running, dtype=torch.bool)
         logits = self.start(model, input_ids, model_inputs)
         while True:
             odds = logits.float()
             if logits_processor:  # they may hold something for each row, so they get the whole batch
-                whole = odds.new_zeros(len(input_ids), odds.shape[-1]).index_put_((running,), odds)
+                whole = odds.new_zeros(len(input_ids), odds.shape[-1]).index_copy_(0, running, odds)
                 odds = logits_processor(input_ids, whole)[running]
             tokens = odds.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else odds.argmax(-1)
-            input_ids = torch.cat([input_ids, padding.index_put((running,), tokens)[:, None]], dim=1)
+            written = padding.index_copy(0, running, tokens).where(is_writing, padding)
+            input_ids = torch.cat([input_ids, written[:, None]], dim=1)
+            self.lengths += is_writing
 
-            kept = (~stopping_criteria(input_ids, None)[running]).nonzero()[:, 0]
-            if not len(kept):
+            is_writing &= ~stopping_criteria(input_ids, None)
+            if not (writing := int(is_writing.sum())):
                 return input_ids
-            if len(kept) < len(running):
+            if _shrinking_pays(len(running), writing, input_ids.device):
+                kept = is_writing[running].nonzero()[:, 0]
                 self.shrink(kept)
                 running, tokens = running[kept], tokens[kept]
             logits = self.step(model, tokens[:, None], running)
+
+
+def _shrinking_pays(running: int, writing: int, device: torch.device) -> bool:
+    """On a GPU, a step of few rows takes as long as one of one row, and a new shape needs a new graph."""
+    return writing < running and (device.type != "cuda" or (running > FREE_GPU_ROWS and writing <= running // 2))

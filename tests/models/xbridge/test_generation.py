@@ -149,7 +149,7 @@ def test_rows_that_have_ended_leave_the_batch(backbones):
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 5.0}, {"do_sample": True, "top_k": 5}], ids=str)
 @pytest.mark.parametrize("max_matmul_length", [0, 512])
 def test_packed_decoding_equals_the_stock_loop(backbones, monkeypatch, llm, settings, max_matmul_length):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MAX_MATMUL_LENGTH", max_matmul_length)
+    monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", max_matmul_length)
     model, processor = backbones.bridge(llm=llm)
     outputs = []
     for attention in ("packed_sdpa", "sdpa"):

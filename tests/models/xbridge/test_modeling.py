@@ -4,7 +4,6 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hf_lmtools import XBridgeConfig, XBridgeForConditionalGeneration
-from hf_lmtools.models.xbridge import attention
 from hf_lmtools.models.xbridge import llm as llm_module
 from tests import reference
 from tests.tiny import ENGLISH, FRENCH, GERMAN, LLMS, ROWS, TRANSLATORS, batch_of, gradients
@@ -64,7 +63,7 @@ def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
 
 
 def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_MATMUL_LENGTH", 0)
+    monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 

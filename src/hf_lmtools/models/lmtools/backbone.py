@@ -1,6 +1,7 @@
 """The one backbone under every head and objective."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from ...nn.attention import additive_mask
-from ...nn.compiling import Compiling, call_layer, compiled
+from ...nn.attention import additive_mask, attention_for_any_shape
+from ...nn.compiling import Compiling, compiled
 from .configuration_lmtools import LMToolsConfig
 from .heads import Head
 from .layers import Attention, AttentionInputs, LMToolsLayer
@@ -115,11 +116,9 @@ class LMToolsModel(LMToolsPreTrainedModel):
         is_one_document = attention_mask is None and position_ids is None and places is None
         places = places or locate(embeds, attention_mask, position_ids, _cached_length(cache))
 
-        self.ran_compiled = (
-            self.training
-            and cache is None
-            and self.compiling.add_work(self.training_flops(places.position.numel()), embeds.device)
-        )
+        trains = self.training and cache is None
+        self.compiling.add_work(trains * self.training_flops(places.position.numel()))
+        self.ran_compiled = trains and self.compiling.is_on(embeds.device)
         hidden = self.dropout(self._add_positions(embeds, places.position))
         rotation = None
         if self.config.position_embedding_type == "rotary":
@@ -127,10 +126,10 @@ class LMToolsModel(LMToolsPreTrainedModel):
             rotation = rotary_factors(places.position, head_width, hidden.dtype)
         shared = AttentionInputs(*self._mask(hidden, places, attention_mask, cache, is_one_document), rotation)
 
-        run = compiled(call_layer) if self.ran_compiled else call_layer
-        with torch._functorch.config.patch(activation_memory_budget=KEPT_ACTIVATIONS):
+        run = compiled(_call_layer, kept_activations=KEPT_ACTIVATIONS) if self.ran_compiled else _call_layer
+        with nullcontext() if self.ran_compiled or torch.compiler.is_compiling() else attention_for_any_shape():
             for layer in self.layers:
-                hidden = run(layer, hidden, shared, cache=cache)
+                hidden = run(layer, hidden, shared, cache)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden).to(hidden.dtype), cache=cache)
 
     def training_flops(self, tokens: int) -> float:
@@ -170,6 +169,11 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if self.ran_compiled and hidden.is_cuda and head_width >= MIN_FLEX_HEAD_WIDTH:
             return sparse_mask(places, block_size), False
         return additive_mask(dense_mask(places, places, block_size), hidden.dtype), False
+
+
+def _call_layer(layer: nn.Module, hidden: Tensor, shared: AttentionInputs, cache: Cache | None) -> Tensor:
+    """Compiled, one graph of this serves every layer, so a deep model compiles as fast as a shallow one."""
+    return layer(hidden, shared, cache=cache)
 
 
 def _cached_length(cache: Cache | None) -> Tensor | int:

@@ -62,13 +62,11 @@ class LMToolsConfig(PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         self.intermediate_size = 4 * self.hidden_size if self.intermediate_size is None else self.intermediate_size
         self.head_correction_rank = self.head_correction_rank or 0
-        self.architectures: list[str] = self.architectures or self._task_classes()
+        # `AutoModelForMaskedLM` chooses between its two classes by this list.
+        task_class = [name for objective, name in TASK_CLASSES.items() if objective == self.objective]
+        self.architectures: list[str] = list(dict.fromkeys([*(self.architectures or []), *task_class]))
         super().__post_init__(**kwargs)
         self.check()
-
-    def _task_classes(self) -> list[str]:
-        """`AutoModelForMaskedLM` chooses between its two classes by `architectures`."""
-        return [name for objective, name in TASK_CLASSES.items() if objective == self.objective]
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -39,10 +39,10 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
         self.post_init()
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        """Resizing hands over a plain `nn.Linear`, which would drop the correction and predict the mask token."""
-        if type(new_embeddings) is nn.Linear:
+        """Takes the new table alone, and keeps the correction and the barred token. Resizing calls this."""
+        if isinstance(new_embeddings, nn.Linear):
             self.lm_head.set_weight(new_embeddings.weight)  # type: ignore[arg-type]
-        else:
+        else:  # an adapter around the head
             self.lm_head = new_embeddings  # type: ignore[assignment]
 
     @accepts_past_key_values

@@ -1,4 +1,4 @@
-"""The attention function that lets a stock Transformers LLM run on packed rows."""
+"""The attention function that lets stock Transformers models run on packed rows."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from .packing import Packing, Rows
 
 PACKED_ATTENTION = "packed_sdpa"
 PROBE_TOLERANCE = 5e-3
+MAX_FLASH_WIDTH = 256
 
 
 @torch.no_grad()
@@ -52,20 +53,50 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     packing: Packing | None = None,
+    memory_packing: Packing | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Spreads packed rows out for attention alone: the rest of a layer, where the work is, sees no padding."""
-    if packing is not None:
-        query, key, value = (packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (query, key, value))
-        attention_mask, kwargs["is_causal"] = None, True
+    """Keeps packed rows apart. The rest of a layer, where the work is, sees no padding.
+
+    Args:
+        packing: of the queries, and of the keys too, except in a decoder's cross-attention.
+        memory_packing: of the keys there.
+    """
     is_plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in ("position_bias", "softcap"))
-    is_ours = packing is not None or query.shape[2] == 1
+    is_ours, is_causal = packing is not None or query.shape[2] == 1, False
+    if packing is not None:
+        key_packing = packing if memory_packing is None or module.is_causal else memory_packing
+        if is_plain and _has_flash_kernel(query, value):
+            return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
+        query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
+        key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
+        kwargs["is_causal"] = is_causal = key_packing.is_causal
+        attention_mask = None if is_causal else key_packing.mask[:, None, None]
     if is_ours and is_plain and matmuls_are_faster(key):
-        output, _ = matmul_attention(query, key, value, attention_mask, attention_mask is None, kwargs.get("scaling"))
+        output, _ = matmul_attention(query, key, value, attention_mask, is_causal, kwargs.get("scaling"))
         output = output.transpose(1, 2).contiguous()
     else:
         output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     return output if packing is None else packing.pack(output), None
+
+
+def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    fits = value.dtype == torch.bfloat16 and width == value.shape[-1] and width % 8 == 0 and width <= MAX_FLASH_WIDTH
+    return fits and query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def _ragged_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
+) -> Tensor:
+    """FlashAttention on the packed rows as they are. Its causal mask ends at a row's last key, so more may lead."""
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    if keys.keys is not None:
+        key, value = key.index_select(0, keys.keys), value.index_select(0, keys.keys)
+    # The kernel under `varlen_attn`, whose arguments for heads that share keys differ between torch versions.
+    lengths = (queries.starts, keys.key_starts, queries.mask.shape[1], keys.mask.shape[1])
+    attention = torch.ops.aten._flash_attention_forward
+    return attention(query, key, value, *lengths, 0.0, keys.is_causal, False, scale=scaling)[0][None]
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -1,16 +1,17 @@
 """The fast decoding loops of the LLM and of the translator."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
+from ...nn.attention import additive_mask
 from ...nn.decoding import ShrinkingDecoding
-from .llm import body_of
-from .packing import Packing, Rows
+from ...nn.steps import Steps
+from .llm import LLMRunner, body_of, is_on_one_device
+from .packing import Packing, Rows, unread_mask
+from .stacks import with_stack
 
 
 class LLMDecoding(ShrinkingDecoding):
@@ -19,51 +20,99 @@ class LLMDecoding(ShrinkingDecoding):
     Args:
         rows: the prompts.
         embeds: their embeddings.
-        on_step: gets the rows still running, before each forward pass that predicts their next token.
+        keep_states: whether `states` will be asked for.
     """
 
-    def __init__(self, rows: Rows, embeds: Tensor, on_step: Callable[[Tensor], None]) -> None:
-        self.rows, self.embeds, self.on_step = rows, embeds, on_step
+    def __init__(self, runner: LLMRunner, rows: Rows, embeds: Tensor, keep_states: bool) -> None:
+        self.runner, self.rows, self.embeds, self.keep_states = runner, rows, embeds, keep_states
+        self._states: list[tuple[Tensor, Tensor]] = []
 
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
-        packing, self.cache = Packing.of(self.rows), DynamicCache()
-        body_of(model)(**packing.model_inputs(self.embeds), cache=self.cache, use_cache=True)
+        packing, cache = Packing.of(self.rows), DynamicCache()
+        body_of(model)(**packing.model_inputs(self.embeds), cache=cache, use_cache=True)
 
         # The packed cache is spread into rows without their last tokens, which the first step reads again.
         running = torch.arange(len(input_ids), device=input_ids.device)
         prompts = running // (len(input_ids) // len(self.embeds))  # `num_return_sequences` repeats them
-        tokens = packing.to_grid[prompts, :-1]
-        for layer in self.cache.layers:
+        tokens, visible = packing.to_grid[prompts, :-1], self.rows.mask[prompts, 1:]
+        for layer in cache.layers:
             layer.keys, layer.values = (states[0][:, tokens].transpose(0, 1) for states in (layer.keys, layer.values))
-        self.visible = self.rows.mask[prompts, 1:]
-        return self._advance(model, running, inputs_embeds=self.embeds[prompts, self.visible.sum(1)][:, None])
+        llm, runner = self.runner.for_decoding(model), self.runner
+
+        def forward(embeds: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+            mask, positions = additive_mask(seen[:, None, None], embeds.dtype), seen.sum(1, keepdim=True) - 1
+            states: list[Tensor] = []
+            with runner.tap(llm, states.append):
+                output = llm(
+                    inputs_embeds=embeds, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True
+                )
+            return output.logits[:, -1], states[0][:, -1]
+
+        self.cache, self.steps = cache, Steps(forward, cache, visible, is_on_one_device(model))
+        return self._advance(self.embeds[prompts, visible.sum(1)][:, None], running)
 
     def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor) -> Tensor:
-        return self._advance(model, running, input_ids=tokens)
+        return self._advance(model.get_input_embeddings()(tokens), running)
 
     def shrink(self, kept: Tensor) -> None:
         self.cache.batch_select_indices(kept)
-        self.visible = self.visible[kept]
+        self.steps.shrink(kept)
 
-    def _advance(self, model: PreTrainedModel, running: Tensor, **token: Tensor) -> Tensor:
-        self.on_step(running)
-        positions, self.visible = self.visible.sum(1, keepdim=True), F.pad(self.visible, (0, 1), value=True)
-        mask = self.visible[:, None, None]
-        return model(**token, attention_mask=mask, position_ids=positions, cache=self.cache, use_cache=True).logits[
-            :, -1
-        ]
+    def states(self) -> Tensor:
+        """The states that chose each token, `(rows, seq, hidden)`. Those past a row's length mean nothing."""
+        first = self._states[0][1]
+        states = first.new_zeros(len(first), len(self._states), first.shape[-1])
+        for step, (running, seen) in enumerate(self._states):
+            states[running, step] = seen
+        return states
+
+    def _advance(self, embeds: Tensor, running: Tensor) -> Tensor:
+        self.runner.count_decoding_step(embeds)
+        logits, states = self.steps(embeds)
+        if self.keep_states:
+            self._states.append((running, states.clone()))
+        return logits
 
 
 class TranslatorDecoding(ShrinkingDecoding):
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
         self.memory, self.mask = model_inputs["encoder_outputs"][0], model_inputs["attention_mask"]
         self.cache = model_inputs["cache"]
-        return self.step(model, input_ids)
+        return self._read(model, input_ids, attention_mask=self.mask)
 
-    def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor | None = None) -> Tensor:
-        inputs = {"encoder_outputs": (self.memory,), "attention_mask": self.mask, "decoder_input_ids": tokens}
-        return model(**inputs, cache=self.cache, use_cache=True).logits[:, -1]
+    def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor) -> Tensor:
+        return self._read(model, tokens, attention_mask=self.mask)
 
     def shrink(self, kept: Tensor) -> None:
         self.cache.batch_select_indices(kept)
         self.memory, self.mask = self.memory[kept], self.mask[kept]
+
+    def _read(self, model: PreTrainedModel, tokens: Tensor, **masks: Tensor) -> Tensor:
+        inputs = {"encoder_outputs": (self.memory,), "decoder_input_ids": tokens, **masks}
+        return model(**inputs, cache=self.cache, use_cache=True).logits[:, -1]
+
+
+class StackDecoding(TranslatorDecoding):
+    """Runs the decoder's layers as `Steps`. Its positions stay outside, since they read the length on the host."""
+
+    def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
+        logits, layers = super().start(model, input_ids, model_inputs), model.get_decoder().layers
+
+        def forward(hidden: Tensor, seen: Tensor) -> Tensor:
+            mask, memory_mask = (additive_mask(each[:, None, None].bool(), hidden.dtype) for each in (seen, self.mask))
+            for layer in layers:
+                hidden = layer(hidden, mask, self.memory, encoder_attention_mask=memory_mask, cache=self.cache)
+            return hidden
+
+        visible = torch.ones_like(input_ids, dtype=torch.bool)
+        self.steps = Steps(forward, self.cache.self_attention_cache, visible, is_on_one_device(model))
+        self.model: nn.Module = with_stack(model, "model.decoder.layers", self.steps)
+        return logits
+
+    def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor) -> Tensor:
+        unread = unread_mask(self.memory)
+        return self._read(self.model, tokens, attention_mask=unread, decoder_attention_mask=unread)
+
+    def shrink(self, kept: Tensor) -> None:
+        super().shrink(kept)
+        self.steps.shrink(kept)

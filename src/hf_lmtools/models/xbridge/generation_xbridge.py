@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
-from ...nn.ragged import unflatten
+from ...nn.ragged import length_mask, unflatten
 from .attention import can_pack
 from .decoding import LLMDecoding
 from .packing import Rows
@@ -83,32 +83,23 @@ def answer_in_english(
     """Runs the LLM on `prompt`, the four tensors that the processor makes of the source text."""
     input_ids, attention_mask, prompt_ids, prompt_mask = prompt
     llm, settings.return_dict_in_generate = bridge.llm, False
-    step_rows: list[Tensor] = []
-    step_states: list[Tensor] = []
-
-    def keep(states: Tensor) -> None:
-        if keep_states and len(step_states) < len(step_rows):
-            step_states.append(states[:, -1])
-
+    decoding = None
     if can_pack(llm, prompt_ids.shape[1] + settings.max_new_tokens) and LLMDecoding.supports(settings, kwargs):
         rows = Rows.of(prompt_ids, prompt_mask)
         embeds = bridge.embed(rows.ids, input_ids, attention_mask)
-        decoding = LLMDecoding(rows, embeds, step_rows.append)
+        decoding = LLMDecoding(bridge.llm_runner, rows, embeds, keep_states)
         # `generate` only measures these inputs; the loop has its own.
         inputs = {"inputs_embeds": embeds, "attention_mask": prompt_mask, "custom_generate": decoding}
     else:
         inputs = {"inputs_embeds": bridge.embed(prompt_ids, input_ids, attention_mask), "attention_mask": prompt_mask}
-    with bridge.llm_runner.tap(llm, keep):
-        ids = llm.generate(**inputs, generation_config=settings, **kwargs)
+    ids = llm.generate(**inputs, generation_config=settings, **kwargs)
     is_end = torch.isin(ids, ids.new_tensor(settings.eos_token_id or []))
     mask = is_end.cumsum(1) - is_end.long() == 0
 
     states = None
-    if step_states:
-        states = step_states[0].new_zeros(*ids.shape, step_states[0].shape[-1])
-        mask = torch.zeros_like(mask)  # a row stopped by another criterion has no state for its end token
-        for step, (running, seen) in enumerate(zip(step_rows, step_states, strict=True)):
-            states[running, step], mask[running, step] = seen, True
+    if keep_states and decoding is not None:
+        mask = length_mask(decoding.lengths)  # a row stopped by another criterion has no state for its end token
+        states = decoding.states() * mask[..., None]
     elif keep_states:  # beams are reordered on the way, so their states come from one more pass
         copies = len(ids) // len(prompt_ids)
         input_ids, attention_mask, prompt_ids, prompt_mask = (each.repeat_interleave(copies, dim=0) for each in prompt)
@@ -127,10 +118,10 @@ def write_answers(
     answers_per_row, languages = len(ids) // len(marker_ids), marker_ids.shape[1]
     with bridge.autocast():
         memory = unflatten(bridge.map_states(states[mask], ids[mask]), mask)
-        return bridge.decoder.write(
-            memory.repeat_interleave(languages, dim=0),
-            mask.repeat_interleave(languages, dim=0),
-            marker_ids.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
-            marker_mask.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
-            **settings,
-        )
+    return bridge.writer.write(
+        memory.to(bridge.translator.dtype).repeat_interleave(languages, dim=0),
+        mask.repeat_interleave(languages, dim=0),
+        marker_ids.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
+        marker_mask.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
+        **settings,
+    )

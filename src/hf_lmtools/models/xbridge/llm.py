@@ -1,19 +1,25 @@
 """Runs any causal LM for just what the bridge needs: one layer's states, and logits at the answer's positions."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
+from transformers import Cache, PreTrainedModel
 
+from ...nn.compiling import Compiling, compiled
 from ...nn.cross_entropy import chunked_cross_entropy
+from ...nn.views import with_forward, with_module
 from .attention import can_pack, enable_packing
 from .packing import Packing, Rows
 
 SCALE_SAMPLE = 4096
+TOKENS_IN_THE_TIME_OF_A_STEP = 300  # a decoding step waits for the weights to arrive, however few its rows
 
 
 class _StatesReached(Exception):
@@ -24,21 +30,14 @@ class LLMRunner:
     """Holds what was learned about an LLM's architecture, but not the LLM, which PEFT or Accelerate may rewrap."""
 
     def __init__(self, llm: PreTrainedModel, state_layer: int) -> None:
-        self.tapped_name = _state_module_name(llm, state_layer)
+        self.layers_name, self.tapped_name = _module_names(llm, state_layer)
+        self.compiling, self.flops_a_token = Compiling(), 2.0 * llm.num_parameters(exclude_embeddings=True)
         enable_packing(llm, body_of(llm))
         self.head_is_separable = self._head_is_separable(llm)
 
-    @contextmanager
-    def tap(self, llm: PreTrainedModel, receive: Callable[[Tensor], None]) -> Iterator[None]:
-        """Hands `receive` the chosen layer's states, in each forward pass that this thread makes."""
-        thread = threading.get_ident()
-
-        def hook(module: nn.Module, inputs: Any, output: Any) -> None:
-            if threading.get_ident() == thread:
-                receive(output if isinstance(output, Tensor) else output[0])
-
-        with llm.get_submodule(self.tapped_name).register_forward_hook(hook):
-            yield
+    def tap(self, llm: PreTrainedModel, receive: Callable[[Tensor], None]) -> RemovableHandle:
+        """As a context, hands `receive` the chosen layer's states in each forward pass that this thread makes."""
+        return _tap(llm.get_submodule(self.tapped_name), receive)
 
     def read(
         self, llm: PreTrainedModel, rows: Rows, embeds: Tensor, predicts_answer: Tensor, targets: Tensor | None = None
@@ -47,8 +46,12 @@ class LLMRunner:
 
         Without targets, the layers after the chosen one and the head do not run.
         """
+        compile = False
         if can_pack(llm, embeds.shape[1]):
             packing = Packing.of(rows)
+            self.compiling.add_work(self.flops_a_token * len(packing.to_packed) * (1 + embeds.requires_grad))
+            if compile := self.compiles(llm):
+                llm = self._with_layers(llm, lambda index: compiled(_call_layer, dynamic=True))
             inputs, wanted = packing.model_inputs(embeds), packing.to_grid[predicts_answer]
         else:
             inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
@@ -70,10 +73,26 @@ class LLMRunner:
             assert targets is not None
             if self.head_is_separable:
                 weights = llm.get_output_embeddings().parameters()
-                loss = chunked_cross_entropy(lambda hidden: _logits(llm, hidden), output, targets, weights)
+                loss = chunked_cross_entropy(partial(_logits, llm), output, targets, weights, compile=compile)
             else:
                 loss = chunked_cross_entropy(nn.Identity(), output, targets)
         return kept[0], loss
+
+    def compiles(self, model: PreTrainedModel) -> bool:
+        return self.compiling.is_on(model.device) and model._can_compile_fullgraph and is_on_one_device(model)
+
+    def count_decoding_step(self, embeds: Tensor) -> None:
+        self.compiling.add_work(self.flops_a_token * max(len(embeds), TOKENS_IN_THE_TIME_OF_A_STEP))
+
+    def for_decoding(self, llm: PreTrainedModel) -> PreTrainedModel:
+        """The LLM, compiled if that pays by now. Its cache must then be that of `Steps`."""
+        return self._with_layers(llm, lambda index: partial(_call_on_own_cache, index)) if self.compiles(llm) else llm
+
+    def _with_layers(self, llm: PreTrainedModel, caller: Callable[[int], Callable[..., Any]]) -> PreTrainedModel:
+        """A view in which layer `index` runs as `caller(index)(layer, ...)`. Hooks on the layers stay outside."""
+        layers = enumerate(llm.get_submodule(self.layers_name))
+        views = (with_forward(layer, partial(caller(index), layer)) for index, layer in layers)
+        return with_module(llm, self.layers_name, nn.ModuleList(views))
 
     @torch.no_grad()
     def _head_is_separable(self, llm: PreTrainedModel) -> bool:
@@ -91,6 +110,30 @@ class LLMRunner:
         return logits.shape == expected.shape and torch.equal(logits.float(), expected.float())
 
 
+def _tap(module: nn.Module, receive: Callable[[Tensor], None]) -> RemovableHandle:
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+        if threading.get_ident() == thread:
+            receive(output if isinstance(output, Tensor) else output[0])
+
+    return module.register_forward_hook(hook)
+
+
+def _call_layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return layer.forward(*args, **kwargs)
+
+
+def _call_on_own_cache(index: int, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Given its own part of the cache, a layer has no use for its number, and one graph serves all layers."""
+    args, kwargs = tree_map_only(Cache, lambda cache: cache.layers[index], (args, kwargs))
+    return compiled(_call_layer, dynamic=True)(layer, *args, **kwargs)
+
+
+def is_on_one_device(model: PreTrainedModel) -> bool:
+    return len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+
+
 def body_of(llm: PreTrainedModel) -> nn.Module:
     """The LLM without its head. `get_decoder` alone finds the head where that is named `decoder`."""
     body = llm.get_decoder()
@@ -105,7 +148,7 @@ def measure_llm(llm: PreTrainedModel, state_layer: int) -> dict[str, Any]:
     embeds = embedding(ids[:: 1 + len(ids) // SCALE_SAMPLE])  # with any scaling that the layer applies
     states: list[Tensor] = []
     prompt = {"inputs_embeds": embeds[None, :2], "attention_mask": torch.ones_like(ids[None, :2])}
-    with LLMRunner(llm, state_layer).tap(llm, states.append):
+    with _tap(llm.get_submodule(_module_names(llm, state_layer)[1]), states.append):
         # Generating also brings out, before any training, an LLM that cannot start from embeddings.
         llm.generate(**prompt, max_new_tokens=1, max_length=None, do_sample=False, pad_token_id=0)
     scale = float(embeds.float().square().mean().sqrt())
@@ -124,8 +167,8 @@ def _logits(llm: PreTrainedModel, hidden: Tensor) -> Tensor:
     return logits
 
 
-def _state_module_name(llm: PreTrainedModel, state_layer: int) -> str:
-    """The module whose output Transformers reports as `hidden_states[state_layer]`."""
+def _module_names(llm: PreTrainedModel, state_layer: int) -> tuple[str, str]:
+    """The stack of layers, and the module whose output Transformers reports as `hidden_states[state_layer]`."""
     body, depth = body_of(llm), llm.config.get_text_config().num_hidden_layers
     if not -depth <= state_layer <= -1:
         raise ValueError(f"`llm_layer` is {state_layer}, but this LLM's layers are numbered -{depth} to -1.")
@@ -133,4 +176,5 @@ def _state_module_name(llm: PreTrainedModel, state_layer: int) -> str:
     if (layers := next(stacks, None)) is None:
         raise ValueError(f"{type(llm).__name__} has no single stack of layers to read states from. Use another LLM.")
     tapped = body if state_layer == -1 else layers[state_layer]  # the last states come after the final norm
-    return next(name for name, module in llm.named_modules() if module is tapped)
+    names = {module: name for name, module in llm.named_modules()}
+    return names[layers], names[tapped]

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 
+from ...nn.attention import attention_for_any_shape
+from ...nn.compiling import Compiling
 from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.precision import autocast_to
 from ...nn.ragged import unflatten
+from ...nn.views import in_dtype
 from . import generation_xbridge
 from .checkpoints import XBridgePreTrainedModel
 from .configuration_xbridge import XBridgeConfig
@@ -77,6 +80,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
 
     def _backbones_attached(self) -> None:
         self.llm_runner = LLMRunner(self.llm, self.config.llm_layer)
+        if self.translator is not None:
+            Translator(self.translator).enable_packing()
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
             if getattr(self.generation_config, name) is None:
                 setattr(self.generation_config, name, getattr(self.llm.generation_config, name))
@@ -105,6 +110,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
                 child.train(wanted)
         return self
 
+    @attention_for_any_shape()
     def forward(
         self,
         input_ids: Tensor,
@@ -174,6 +180,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         return output.to_tuple() if return_dict is False else output
 
     @torch.no_grad()
+    @attention_for_any_shape()
     def generate(
         self,
         input_ids: Tensor,
@@ -218,10 +225,12 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             )
         return XBridgeGenerationOutput(sequences=sequences, **output) if wants_dict or sequences is None else sequences
 
+    @attention_for_any_shape()
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """The reading encoder's states, `(batch, seq, hidden)`."""
-        reader = self.translator if self.encoder is None else self.encoder
-        reader = reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
+        if self.encoder is None:
+            return self._translator().encode(input_ids, attention_mask)
+        reader = self.encoder.get_encoder() if hasattr(self.encoder.base_model, "decoder") else self.encoder
         return reader(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
     def embed(self, llm_ids: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -231,6 +240,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             mapped, offsets = self.encoder_mapping(states, attention_mask.bool())
         return fill_slots(llm_ids, self.llm.get_input_embeddings(), mapped, offsets)
 
+    @attention_for_any_shape()
     def read(
         self,
         input_ids: Tensor,
@@ -271,7 +281,20 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
     @property
     def decoder(self) -> Translator:
         """The translator's decoder with the bridge's cross-attention in place of its own."""
-        return Translator(self.translator).with_cross_attention(self.cross_attention)
+        return self._translator().with_cross_attention(self.cross_attention)
+
+    @property
+    def writer(self) -> Translator:
+        """`decoder` all in the translator's type, which saves autocast's conversions at every token."""
+        return self._translator().with_cross_attention(in_dtype(self.cross_attention, self.translator.dtype))
+
+    @property
+    def compiling(self) -> Compiling:
+        """Set its `enabled` to overrule when the backbones' layers are compiled."""
+        return self.llm_runner.compiling
+
+    def _translator(self) -> Translator:
+        return Translator(self.translator, self.compiling.is_on(self.translator.device))
 
     def autocast(self) -> torch.autocast:
         """Lets the fp32 decoder side work inside a translator of lower precision."""

@@ -25,6 +25,11 @@ def fill_slots(ids: Tensor, embedding: nn.Module, mapped: Tensor, prompt_offsets
     return embeds
 
 
+def unread_mask(like: Tensor) -> Tensor:
+    """For attention that knows its own mask. Transformers passes a 4D one on untouched, instead of building one."""
+    return like.new_zeros(1, 1, 1, 1)
+
+
 def _first_slot(ids: Tensor) -> Tensor:
     return (ids == SOURCE_SLOT).int().argmax(1)
 
@@ -56,18 +61,32 @@ class Packing:
     """For each packed token, its place in the flattened grid."""
     to_grid: Tensor
     """For each place in the grid, its packed token. Padding repeats the token before it."""
+    mask: Tensor
+    is_causal: bool
+    starts: Tensor
+    """Where each row's own tokens start among the packed ones, and then their number."""
+    keys: Tensor | None
+    """The packed tokens of each whole row, row after row, if rows share their start."""
+    key_starts: Tensor
 
     @classmethod
     def of(cls, rows: Rows) -> "Packing":
-        shared = rows.shared_length()
-        distinct = rows.mask.clone()
+        return cls.of_mask(rows.mask, is_causal=True, shared=rows.shared_length())
+
+    @classmethod
+    def of_mask(cls, mask: Tensor, is_causal: bool, shared: int = 0) -> "Packing":
+        """Causal rows must be padded on the right. The first `shared` tokens are the same in all, and kept once."""
+        distinct = mask.clone()
         distinct[1:, :shared] = False
-        to_grid = (distinct.flatten().cumsum(0) - 1).view_as(distinct)
+        to_grid = (distinct.flatten().cumsum(0) - 1).clamp(min=0).view_as(distinct)
         to_grid[:, :shared] = torch.arange(shared, device=to_grid.device)
-        return cls(distinct.flatten().nonzero()[:, 0], to_grid)
+        starts, key_starts = (nn.functional.pad(each.sum(1).cumsum(0), (1, 0)).int() for each in (distinct, mask))
+        keys = to_grid[mask] if shared else None
+        return cls(distinct.flatten().nonzero()[:, 0], to_grid, mask, is_causal, starts, keys, key_starts)
 
     def pack(self, grid: Tensor) -> Tensor:
-        return grid.flatten(0, 1).index_select(0, self.to_packed)[None]
+        # Not a view of the result: a compiled layer would need a second graph for it.
+        return grid.flatten(0, 1)[None].index_select(1, self.to_packed)
 
     def unpack(self, packed: Tensor) -> Tensor:
         return packed[0].index_select(0, self.to_grid.flatten()).unflatten(0, self.to_grid.shape)
@@ -76,7 +95,6 @@ class Packing:
         return {
             "inputs_embeds": self.pack(embeds),
             "position_ids": (self.to_packed % self.to_grid.shape[1])[None],
-            # Transformers passes a 4D mask on untouched, instead of building one of the packed length squared.
-            "attention_mask": embeds.new_zeros(1, 1, 1, 1),
+            "attention_mask": unread_mask(embeds),
             "packing": self,
         }

@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_outputs import BaseModelOutput
 
+from ...nn.attention import attention_for_any_shape
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
-from .decoding import TranslatorDecoding
+from ...nn.views import with_module
+from .attention import PACKED_ATTENTION
+from .decoding import StackDecoding, TranslatorDecoding
+from .stacks import decode_packed, encode_packed
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,15 @@ class Family:
     """Endings of the names of the decoder's cross-attention modules and their layer norms."""
     marker_is_forced: bool
     """Whether the target language is the decoder's first token. If not, it goes into the decoder's memory."""
+    has_plain_stacks: bool
+    """Whether positions are added before the layers, which then work on packed rows and in a CUDA graph."""
 
 
-_BART = Family(cross_attention=(".encoder_attn", ".encoder_attn_layer_norm"), marker_is_forced=True)
-FAMILIES = {"m2m_100": _BART, "mbart": _BART, "t5": Family(cross_attention=(".layer.1",), marker_is_forced=False)}
+_BART = Family(
+    cross_attention=(".encoder_attn", ".encoder_attn_layer_norm"), marker_is_forced=True, has_plain_stacks=True
+)
+_T5 = Family(cross_attention=(".layer.1",), marker_is_forced=False, has_plain_stacks=False)
+FAMILIES = {"m2m_100": _BART, "mbart": _BART, "t5": _T5}
 
 
 def family_of(config: PreTrainedConfig) -> Family:
@@ -38,9 +47,19 @@ def family_of(config: PreTrainedConfig) -> Family:
 class Translator:
     """A translator's decoder, reading a memory that need not come from its own encoder."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    def __init__(self, model: PreTrainedModel, compile: bool = False) -> None:
+        self.model, self.compile = model, compile
         self.family = family_of(model.config)
+
+    def enable_packing(self) -> None:
+        """Unpacked input works as before."""
+        if self.family.has_plain_stacks and self.model.config._attn_implementation == "sdpa":
+            self.model.set_attn_implementation(PACKED_ATTENTION)
+
+    @property
+    def packs(self) -> bool:
+        """In training mode, the model drops layers at random in a loop that packing replaces."""
+        return self.model.config._attn_implementation == PACKED_ATTENTION and not self.model.training
 
     def cross_attention_names(self) -> list[str]:
         names = (name for name, _ in self.model.named_modules())
@@ -56,10 +75,13 @@ class Translator:
         """A view that shares every other module with this translator, which stays as it is."""
         view = self.model
         for name, module in zip(self.cross_attention_names(), modules, strict=True):
-            view = _replace(view, name, module)
-        return Translator(view)
+            view = with_module(view, name, module)
+        return Translator(view, self.compile)
 
+    @attention_for_any_shape()
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        if self.packs:
+            return encode_packed(self.model.get_encoder(), input_ids, attention_mask, self.compile)
         return self.model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
     @torch.no_grad()
@@ -75,11 +97,15 @@ class Translator:
         memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
         labelled = target_ids != IGNORE_INDEX
         shifted = torch.cat([start_ids, target_ids.where(labelled, self.model.config.pad_token_id)[:, :-1]], dim=1)
-        hidden = self.model.get_decoder()(
-            input_ids=shifted, encoder_hidden_states=memory, encoder_attention_mask=memory_mask, use_cache=False
-        ).last_hidden_state
-        hidden = hidden[:, start_ids.shape[1] - 1 :][labelled]
-        return chunked_cross_entropy(self._logits, hidden, target_ids[labelled], self.model.lm_head.parameters())
+        decoder, unscored = self.model.get_decoder(), start_ids.shape[1] - 1
+        if self.packs:
+            is_read = nn.functional.pad(labelled.flip(1).cumsum(1).flip(1) > 0, (unscored, 0), value=True)
+            hidden = decode_packed(decoder, shifted, is_read, memory, memory_mask.bool(), self.compile)
+        else:
+            memory_inputs = {"encoder_hidden_states": memory, "encoder_attention_mask": memory_mask}
+            hidden = decoder(input_ids=shifted, **memory_inputs, use_cache=False).last_hidden_state
+        hidden, weights = hidden[:, unscored:][labelled], self.model.lm_head.parameters()
+        return chunked_cross_entropy(self._logits, hidden, target_ids[labelled], weights, compile=self.compile)
 
     def write(
         self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, **settings: Any
@@ -98,6 +124,7 @@ class Translator:
             self.encode(ids, mask), mask, self._start_ids(marker_ids), attention_mask.sum(1), settings
         )
 
+    @attention_for_any_shape()
     def _generate(
         self, memory: Tensor, mask: Tensor, start_ids: Tensor, source_lengths: Tensor, options: dict[str, Any]
     ) -> Tensor:
@@ -111,7 +138,7 @@ class Translator:
         elif settings.max_new_tokens is not None:  # as a length, or the checkpoint's own `max_length` draws a warning
             settings.max_length, settings.max_new_tokens = start_ids.shape[1] + settings.max_new_tokens, None
         if TranslatorDecoding.supports(settings, arguments):
-            arguments["custom_generate"] = TranslatorDecoding()
+            arguments["custom_generate"] = StackDecoding() if self.family.has_plain_stacks else TranslatorDecoding()
         return self.model.generate(
             encoder_outputs=BaseModelOutput(last_hidden_state=memory),
             attention_mask=mask,
@@ -165,15 +192,3 @@ class RowLimit(StoppingCriteria):
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         beams = len(input_ids) // len(self.lengths)
         return (input_ids.shape[1] >= self.lengths).repeat_interleave(beams)
-
-
-def _replace(root: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
-    """Copies only the modules on the way down to `path`."""
-    child, _, rest = path.partition(".")
-    clone = copy.copy(root)
-    clone.__dict__.pop("forward", None)  # Accelerate's hooks bind `forward` to the original
-    clone._modules = {
-        **root._modules,
-        child: _replace(getattr(root, child), rest, replacement) if rest else replacement,
-    }
-    return clone

@@ -3,12 +3,11 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate import PartialState
-from transformers import PreTrainedTokenizerBase, TrainerCallback, default_data_collator, set_seed
+from transformers import PreTrainedTokenizerBase, default_data_collator, set_seed
 
 from ...data.cache import digest
 from ...data.documents import hold_out, read_documents
@@ -19,6 +18,7 @@ from ..options import batch_arguments, uses_cpu
 from ..run_folder import RunFolder
 from .recipe import LMRecipe
 from .trainer import LMTrainer, LMTrainingArguments
+from .validation import loss_per_token
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class LMTrainingResult:
     """Trainer's log."""
 
 
-def train_lm(recipe: LMRecipe, callbacks: Sequence[TrainerCallback] = ()) -> LMTrainingResult:
+def train_lm(recipe: LMRecipe) -> LMTrainingResult:
     """Trains the model that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
     folder = RunFolder(recipe.output_dir, recipe.overwrite)
     state = PartialState(cpu=uses_cpu(recipe.training))
@@ -63,15 +63,14 @@ def train_lm(recipe: LMRecipe, callbacks: Sequence[TrainerCallback] = ()) -> LMT
     model = model_for(config)
     logger.info(f"Training {model.num_parameters():,} parameters on {text.num_tokens:,} tokens for {steps:,} steps")
     rows = ShuffledPasses(text, arguments.max_steps * recipe.batch_size, recipe.seed)
-    trainer = LMTrainer(model, arguments, default_data_collator, rows, validation, tokenizer, callbacks=list(callbacks))
+    trainer = LMTrainer(model, arguments, default_data_collator, rows, validation, tokenizer)
     trainer.train(resume_from_checkpoint=folder.last_checkpoint("checkpoints"))
-    scores = {}
-    if validation is not None:
-        loss = trainer.loss_per_token(validation)
-        scores = {"loss": loss, "perplexity": math.exp(loss)}
-
     model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
     model.config.use_cache = config.use_cache  # Trainer turns it off
+    scores = {}
+    if validation is not None:
+        loss = loss_per_token(model, validation, recipe.device_batch_size)
+        scores = {"loss": loss, "perplexity": math.exp(loss)}
     if state.is_main_process:
         tokenizer.save_pretrained(folder.path)
         model.save_pretrained(folder.path)

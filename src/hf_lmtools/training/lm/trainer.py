@@ -1,20 +1,20 @@
 """A Trainer with the small family's fast defaults."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, SequentialSampler
+from torch.utils.data import Dataset, SequentialSampler
 from transformers import Trainer, TrainingArguments
 
-from ...data.packed_text import PackedText, ShuffledPasses
+from ...data.packed_text import ShuffledPasses
 from ...models.lmtools.backbone import LMToolsModel
 from ...nn.precision import fast_dtype
 from ..options import option
 from .muon import MuonAdamW
+from .validation import same_noise
 
 
 @dataclass
@@ -81,7 +81,7 @@ class LMTrainer(Trainer):
         return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with _same_noise(self.args.device):
+        with same_noise(self.args.device):
             return super().evaluation_loop(*args, **kwargs)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> float:
@@ -89,24 +89,6 @@ class LMTrainer(Trainer):
         backbone = self._backbone()
         return super().floating_point_ops(inputs) if backbone is None else backbone.training_flops(_tokens(inputs))
 
-    def loss_per_token(self, text: PackedText) -> float:
-        """The summed loss over `text.num_tokens`. `eval_loss` is a mean over batches, and counts the filling too."""
-        total = torch.zeros((), dtype=torch.float64, device=self.args.device)
-        rows = range(self.args.process_index, len(text), self.args.world_size)
-        self.model.eval()
-        with torch.no_grad(), _same_noise(self.args.device), self.accelerator.autocast():
-            for batch in DataLoader(text, self.args.per_device_eval_batch_size, sampler=rows):
-                total += self.model(**self._prepare_inputs(batch), skip_logits=True, num_items_in_batch=1).loss
-        return float(self.accelerator.reduce(total, "sum")) / text.num_tokens
-
 
 def _tokens(inputs: Mapping[str, Tensor]) -> int:
     return inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2].numel()
-
-
-@contextmanager
-def _same_noise(device: torch.device) -> Iterator[None]:
-    """Makes evaluations comparable, and leaves the training's random numbers as they would be without them."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        torch.manual_seed(0)
-        yield

@@ -1,0 +1,78 @@
+"""Decoding steps over a cache with room to spare, so that many steps in a row have the same shapes and addresses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import Cache, DynamicLayer
+
+from .replay import Replay
+
+# Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
+MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS = 16, 256, 8192
+SLOT_MULTIPLE = 16  # or fused attention pads its mask in every layer
+
+
+class SlotLayer(DynamicLayer):
+    """One layer's cache, which writes at a cursor on the device. It can stand in for a whole cache in that layer."""
+
+    def __init__(self, layer: DynamicLayer, cursor: Tensor) -> None:
+        super().__init__()
+        self.keys, self.values, self.cursor, self.is_initialized = layer.keys, layer.values, cursor, True
+        self.length = layer.get_seq_length()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self.keys.index_copy_(2, self.cursor, key_states), self.values.index_copy_(2, self.cursor, value_states)
+
+    def get_seq_length(self, *args: Any) -> int:
+        return self.length
+
+
+class Steps:
+    """Feeds one token a row to `forward`, as a CUDA graph where it can.
+
+    Args:
+        forward: takes the token and which of the cache's slots each row sees, `(rows, slots)`, the token's included.
+        cache: holds the prompts. Its layers are replaced.
+        visible: which of its slots each row sees.
+        on_one_device: whether all of the model is where the token is.
+    """
+
+    def __init__(self, forward: Callable[[Tensor, Tensor], Any], cache: Cache, visible: Tensor, on_one_device: bool):
+        self.forward, self.visible, self.on_one_device = forward, visible, on_one_device
+        self.length = visible.shape[1]
+        self.cursor = torch.tensor([self.length], device=visible.device)
+        cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
+        self.cursors = list((cursors | {self.cursor.device: self.cursor}).values())
+        self.layers = cache.layers = [SlotLayer(layer, cursors[layer.keys.device]) for layer in cache.layers]
+        self.replay: Replay | None = None
+
+    def __call__(self, token: Tensor) -> Any:
+        if self.length == self.visible.shape[1]:
+            self._make_room()
+        self.replay = self.replay or Replay(self._step, self.on_one_device)
+        output = self.replay(token)
+        self.length += 1
+        for layer in self.layers:
+            layer.length = self.length
+        return output
+
+    def shrink(self, kept: Tensor) -> None:
+        """Follows the cache's `batch_select_indices`."""
+        self.visible, self.replay = self.visible[kept], None
+
+    def _step(self, token: Tensor) -> Any:
+        output = self.forward(token, self.visible.index_fill_(1, self.cursor, True))
+        for cursor in self.cursors:
+            cursor += 1
+        return output
+
+    def _make_room(self) -> None:
+        wanted = GPU_ROOM_OVER_ALL_ROWS // len(self.visible) if self.visible.is_cuda else 0
+        room = min(max(wanted, MIN_ROOM), MAX_ROOM)
+        room += -(self.length + room) % SLOT_MULTIPLE
+        self.visible, self.replay = F.pad(self.visible, (0, room)), None
+        for layer in self.layers:
+            layer.keys, layer.values = (F.pad(states, (0, 0, 0, room)) for states in (layer.keys, layer.values))

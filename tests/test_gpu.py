@@ -1,0 +1,132 @@
+"""The paths that only a GPU takes, each against the plain one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, pipeline
+
+from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, train_bridge, train_lm
+from hf_lmtools.models.xbridge.translators import Translator
+from hf_lmtools.nn.ragged import pad_ids
+from hf_lmtools.nn.replay import Replay
+from tests import reference
+from tests.models.lmtools.helpers import OBJECTIVES, make_model, random_ids
+from tests.tiny import ENGLISH, GERMAN, LLMS, TRANSLATORS, batch_of, gradients, write_corpus
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def on_gpu(batch):
+    return {name: tensor.cuda() for name, tensor in batch.items()}
+
+
+def relative_error(found, expected):
+    found, expected = (
+        torch.cat([each.flatten().float().cpu() for each in side.values()]) for side in (found, expected)
+    )
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    calls, capture = [], Replay._capture
+    monkeypatch.setattr(Replay, "_capture", lambda *arguments: calls.append(capture(*arguments)))
+    return calls
+
+
+@pytest.mark.parametrize("translator", ["nllb", "mbart", "t5"])
+def test_a_bridges_gradients_in_fp32(backbones, translator):
+    model, processor = backbones.bridge(translator)
+    expected = gradients(model, reference.stage_losses(model, batch_of(processor), 1)["loss"])
+    assert relative_error(gradients(model.cuda(), model(**on_gpu(batch_of(processor))).loss), expected) < 1e-3
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_flash_attention_on_packed_rows_is_as_exact_as_padded_bf16(backbones, compile):
+    model, processor = backbones.bridge()
+    expected = gradients(model, reference.stage_losses(model, batch_of(processor), 1)["loss"])
+    model, batch = backbones.bridge(dtype=torch.bfloat16)[0].cuda(), on_gpu(batch_of(processor))
+    model.compiling.enabled = compile
+    packed = relative_error(gradients(model, model(**batch).loss), expected)
+    for backbone in (model.llm, model.translator):
+        backbone.set_attn_implementation("sdpa")
+    model.compiling.enabled = False
+    padded = relative_error(gradients(model, model(**batch).loss), expected)
+    assert packed < 2 * padded < 0.5, (packed, padded)
+
+
+@pytest.mark.parametrize(("llm", "compile"), [*((name, False) for name in LLMS), ("llama", True), ("gemma3", True)])
+def test_a_bridge_generates_what_it_does_on_a_cpu(backbones, monkeypatch, captures, llm, compile):
+    monkeypatch.setattr("hf_lmtools.nn.steps.MAX_ROOM", 8)
+    model, processor = backbones.bridge(llm=llm)
+    inputs = processor(GERMAN[:3], "de", tgt_langs=["fr", "de"])
+    settings = {"max_new_tokens": 30, "return_dict_in_generate": True, "decoder_kwargs": {"max_new_tokens": 10}}
+    expected = model.generate(**inputs, **settings)
+    model.compiling.enabled = compile
+    found = model.cuda().generate(**on_gpu(inputs), **settings)
+    assert_close(dict(found), dict(expected), atol=5e-3, rtol=1e-3, check_device=False)
+    assert len(captures) >= (3 if llm in ("llama", "qwen2", "gemma3") else 1)
+
+
+@pytest.mark.parametrize("translator", TRANSLATORS)
+def test_translation_equals_the_stock_loop_while_rows_leave(backbones, monkeypatch, translator):
+    monkeypatch.setattr("hf_lmtools.nn.decoding.FREE_GPU_ROWS", 1)
+    model, processor = backbones.bridge(translator)
+    vocabulary, plain = processor.translator_vocabulary, Translator(model.cuda().translator)
+    sources = pad_ids(vocabulary.sources(GERMAN, ["de"] * 8), vocabulary.pad_id)
+    inputs = [tensor.cuda() for tensor in (*sources, *vocabulary.padded_markers(["fr"] * 8))]
+    assert torch.equal(plain.translate(*inputs), plain.translate(*inputs, return_dict_in_generate=True).sequences)
+
+
+def test_a_function_that_waits_for_the_gpu_is_not_captured(captures):
+    replay = Replay(lambda value: value * value.item())
+    assert [float(replay(torch.tensor(float(n), device="cuda"))) for n in range(6)] == [n * n for n in range(6)]
+    assert not captures
+
+
+def test_threads_generate_at_once_and_memory_does_not_grow(backbones):
+    model, processor = backbones.bridge()
+    model.cuda()
+
+    def answer(text):
+        return model.generate(**on_gpu(processor([text], "de", "fr")), max_new_tokens=12).tolist()
+
+    expected, reserved = [answer(text) for text in GERMAN], torch.cuda.memory_reserved()
+    assert [answer(text) for text in GERMAN] == expected and torch.cuda.memory_reserved() <= reserved + 2**22
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(answer, GERMAN)) == expected
+
+
+def test_a_bridge_trains_and_answers_with_default_settings(backbones, tmp_path):
+    phase, folder = Phase(batch_size=4, max_steps=4, state_passes=2), str(tmp_path / "out")
+    brief = {"stage1": phase, "stage1_decoder": phase, "warm_start": WarmStart(encoder_steps=3, decoder_steps=3)}
+    recipe = Recipe(folder, backbones["llama"], ["de", "fr"], backbones["nllb"], data=write_corpus(tmp_path), **brief)
+    assert train_bridge(recipe).model.llm.device.type == "cuda"
+    answers = pipeline("xbridge", model=folder)(GERMAN, src_lang="de", tgt_lang="fr", max_new_tokens=8)
+    assert len(answers) == len(GERMAN) and all(answer["generated_text"] for answer in answers)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_compiled_layers_with_flex_attention_give_the_plain_gradients(objective):
+    model, ids, found = make_model(objective, head="corrected").cuda().train(), random_ids(2, 300).cuda(), []
+    positions = torch.cat([torch.arange(length) for length in (130, 7, 163)]).cuda().expand(2, -1)
+    for model.model.compiling.enabled in (False, True):
+        torch.manual_seed(0)
+        found.append(gradients(model, model(ids, position_ids=positions, labels=ids).loss))
+    assert relative_error(*found) < 1e-3
+
+
+@pytest.mark.parametrize("objective", ["causal", "block_diffusion"])
+def test_a_small_model_generates_what_it_does_on_a_cpu(objective):
+    model, (ids, mask) = make_model(objective), pad_ids([random_ids(3), random_ids(6)], 0, left=True)
+    settings = {"max_new_tokens": 10, "do_sample": False} | ({} if objective == "causal" else {"order": "confidence"})
+    expected = model.generate(ids, attention_mask=mask, **settings)
+    assert torch.equal(model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), **settings).cpu(), expected)
+
+
+def test_a_small_model_learns_with_default_settings(tmp_path):
+    result = train_lm(LMRecipe(str(tmp_path), ENGLISH * 50, vocab_size=300, sequence_length=32, max_steps=40))
+    assert result.model.device.type == "cuda" and result.scores["perplexity"] < 3
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
