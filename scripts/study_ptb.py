@@ -34,8 +34,8 @@ from hf_lmtools import (
     ShuffledPasses,
     loss_per_token,
     read_documents,
+    tokenizer_for,
     train_lm,
-    train_tokenizer,
 )
 
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "configs/lm/ptb.yaml").read_text())
@@ -92,7 +92,7 @@ def run_ours(ptb: Path, *changes: dict[str, Any], test: bool = True) -> dict[str
 
 def run_gpt2(ptb: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The same tokens, rows, precision and schedule, with the stock model and the stock Trainer."""
-    tokenizer = train_tokenizer(split(ptb, "train"), "word", RECIPE["vocab_size"])
+    tokenizer = tokenizer_for("causal", split(ptb, "train"), "word", RECIPE["vocab_size"])
     shape = recipe_for(ptb, "").model_config(tokenizer)
     text, validation = (PackedText(split(ptb, name), tokenizer, shape) for name in ("train", "valid"))
     shared = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")

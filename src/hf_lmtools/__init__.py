@@ -16,7 +16,7 @@ from .data.corpus import Corpus, TranslationRows, read_corpus
 from .data.documents import read_documents
 from .data.packed_text import PackedText, ShuffledPasses
 from .data.synthesis import complete_corpus
-from .data.tokenization import train_tokenizer
+from .data.tokenization import tokenizer_for
 from .models.lmtools.backbone import LMToolsModel
 from .models.lmtools.configuration_lmtools import LMToolsConfig
 from .models.lmtools.modeling_lmtools import (
@@ -77,9 +77,9 @@ __all__ = [
     "sinusoidal_positions",
     "sinusoidal_rotation",
     "tie_head",
+    "tokenizer_for",
     "train_bridge",
     "train_lm",
-    "train_tokenizer",
     "untie_head",
     "warm_start_encoder",
 ]

@@ -8,7 +8,7 @@ import pytest
 from hf_lmtools.cli import train_xbridge
 from hf_lmtools.cli.main import main
 from tests.tiny import GERMAN, write_corpus
-from tests.training.xbridge.helpers import run_on_two_processes
+from tests.training.helpers import run_on_two_processes
 
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]

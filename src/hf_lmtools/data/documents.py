@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .files import TABLE_SUFFIXES, read_lines, read_table
+from .files import TABLE_SUFFIXES, decode, read_table, split_lines
 
 DOCUMENT_KINDS = ("line", "paragraph", "file")
 HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
@@ -27,7 +27,7 @@ def read_documents(source: Any, document: str = "line", text_column: str = "text
         texts = _column(_hub_rows(source.removeprefix("hub:")), text_column)
     elif isinstance(source, str | Path) and Path(source).suffix.lower() not in TABLE_SUFFIXES:
         paths = sorted(Path(source).rglob("*.txt")) if Path(source).is_dir() else [Path(source)]
-        texts = (text for path in paths for text in _split(read_lines(path), document))
+        texts = (text for path in paths for text in _split(decode(path.read_bytes(), path), document))
     elif isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
         texts = source
     else:
@@ -37,10 +37,11 @@ def read_documents(source: Any, document: str = "line", text_column: str = "text
     return documents
 
 
-def _split(lines: list[str], document: str) -> list[str]:
+def _split(text: str, document: str) -> list[str]:
+    """A longer document keeps its lines' indentation."""
     if document == "line":
-        return lines
-    text = "\n".join(lines)
+        return split_lines(text)
+    text = "\n".join(split_lines(text, keep_indentation=True))
     return [text] if document == "file" else text.split("\n\n")
 
 
@@ -61,15 +62,17 @@ def _hub_rows(name: str) -> Any:
 
 
 def hold_out(documents: list[str]) -> tuple[list[str], list[str]]:
-    """Takes the end of the text for validation. A document is cut, at a space, only if it is far too long to take."""
-    missing = min(int(HELD_OUT_SHARE * sum(map(len, documents))), MAX_HELD_OUT_CHARACTERS)
-    kept, held_out = list(documents), list[str]()
-    while missing > 0:
-        text = kept.pop()
-        if len(text) > 2 * missing and not held_out and (space := re.compile(r"\s+").search(text, len(text) - missing)):
-            return [*kept, text[: space.start()]], [text[space.end() :]]
-        if not kept or (held_out and len(text) > 2 * missing):
-            return [*kept, text], held_out[::-1]
-        held_out.append(text)
-        missing -= len(text)
-    return kept, held_out[::-1]
+    """Takes the end of the text for validation. A document is cut only if it is far too long to take whole."""
+    wanted = min(int(HELD_OUT_SHARE * sum(map(len, documents))), MAX_HELD_OUT_CHARACTERS)
+    first, missing = len(documents), wanted
+    while missing > 0 and len(documents[first - 1]) <= missing + wanted:
+        first -= 1
+        missing -= len(documents[first])
+    kept, held_out = documents[:first], documents[first:]
+    if missing > wanted // 2:
+        text = kept[-1]
+        cut = len(text) - missing
+        space = re.search(r"\s", text[cut:])  # some scripts have none
+        cut += space.start() if space else 0
+        kept[-1], held_out = text[:cut].rstrip(), [text[cut:].lstrip(), *held_out]
+    return kept, held_out

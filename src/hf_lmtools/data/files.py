@@ -49,14 +49,15 @@ def decode(content: bytes, name: object) -> str:
     return text
 
 
-def split_lines(text: str) -> list[str]:
+def split_lines(text: str, keep_indentation: bool = False) -> list[str]:
     """Unlike `splitlines`, does not split at U+2028 or a form feed, which would make aligned files slip."""
-    return [_clean(line) for line in io.StringIO(text.rstrip(), newline=None)]
+    return [_clean(line, keep_indentation) for line in io.StringIO(text.rstrip(), newline=None)]
 
 
-def _clean(text: str) -> str:
+def _clean(text: str, keep_indentation: bool = False) -> str:
     """No-break spaces come from word processors and web pages, and an LLM's tokenizer does not take them as spaces."""
-    return text.replace("\N{NO-BREAK SPACE}", " ").strip()
+    text = text.replace("\N{NO-BREAK SPACE}", " ").rstrip()
+    return text if keep_indentation else text.lstrip()
 
 
 def read_lines(path: Path) -> list[str]:

@@ -11,9 +11,19 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
+from ..models.lmtools.positions import check_learned_positions
 from ..nn.cross_entropy import IGNORE_INDEX
 
 DOCUMENTS_AT_ONCE = 1000
+
+
+def check_row_length(length: int, config: LMToolsConfig) -> None:
+    if length < 2:
+        raise ValueError(f"`sequence_length` is {length}. Use at least 2.")
+    if length % (config.attention_block_size or 1):
+        raise ValueError(f"`sequence_length` is {length}. Use a multiple of `block_size`, {config.block_size}.")
+    if config.position_embedding_type == "learned":
+        check_learned_positions(length, config.max_position_embeddings)
 
 
 class PackedText(Dataset):
@@ -45,8 +55,7 @@ class PackedText(Dataset):
         self.length = sequence_length or config.max_position_embeddings
         self.overlap = int(config.objective == "causal")  # a row's first token is only read, so the last row scores it
         self.alignment = config.attention_block_size or 1
-        if self.length % self.alignment or self.length <= self.overlap:
-            raise ValueError(f"`sequence_length` is {self.length}. Use a multiple of {self.alignment} above 1.")
+        check_row_length(self.length, config)
         self.end_id, self.num_tokens = tokenizer.eos_token_id, 0
 
         pieces, lengths = [], list[int]()
@@ -55,17 +64,23 @@ class PackedText(Dataset):
             pieces.append(np.fromiter(chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
         self.ids, self.starts = np.concatenate(pieces), np.cumsum([0, *lengths[:-1]])
-        # A vocabulary of whole words holds the special tokens too, and the text may spell them.
-        if tokenizer.unk_token_id is not None and tokenizer.mask_token_id is not None:
-            self.ids[self.ids == tokenizer.mask_token_id] = tokenizer.unk_token_id
 
     def _encode(self, documents: list[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
-        options = {"split_special_tokens": True, "return_attention_mask": False, "verbose": False}
-        start = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id] * self.overlap
-        for ids in tokenizer(documents, add_special_tokens=not self.overlap, **options)["input_ids"]:
-            ids = ids if ids[-1:] == [self.end_id] else [*ids, self.end_id]
-            self.num_tokens += len(ids)
-            yield start + ids + [self.end_id] * (-len(ids) % self.alignment)
+        if self.overlap:
+            start = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        else:  # what the tokenizer puts before a prompt, such as BERT's [CLS]
+            start = tokenizer("")["input_ids"]
+            start = start[:-1] if start[-1:] == [self.end_id] else start
+        # The text may spell a special token. It is split up, or where words cannot be split, unknown.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+        unknown = tokenizer.unk_token_id
+        specials = set() if unknown is None else set(tokenizer.all_special_ids) - {unknown}
+        for ids in tokenizer(documents, **options, verbose=False)["input_ids"]:
+            if not specials.isdisjoint(ids):
+                ids = [unknown if token in specials else token for token in ids]
+            row = [*start, *ids, self.end_id]
+            self.num_tokens += len(ids) + 1
+            yield row + [self.end_id] * (-len(row) % self.alignment)
 
     def __len__(self) -> int:
         return math.ceil(len(self.ids) / (self.length - self.overlap))

@@ -7,13 +7,40 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 SPECIAL_TOKENS = {"eos_token": "<eos>", "pad_token": "<pad>", "mask_token": "<mask>"}
 UNKNOWN_WORD = "<unk>"
+DEFAULT_VOCAB_SIZE = 8192
 MIN_VOCABULARY = {"bpe": 256 + len(SPECIAL_TOKENS), "word": 2 + len(SPECIAL_TOKENS)}
 
 
-def train_tokenizer(documents: Sequence[str], kind: str = "bpe", vocab_size: int = 8192) -> PreTrainedTokenizerBase:
-    """Trains a byte-level `"bpe"` tokenizer, which loses nothing, or one of the commonest `"word"`s and line breaks."""
-    if kind not in MIN_VOCABULARY:
-        raise ValueError(f"A tokenizer of kind {kind!r} cannot be trained. Use one of {list(MIN_VOCABULARY)}.")
+def tokenizer_for(
+    objective: str, documents: Sequence[str] = (), name: str = "bpe", vocab_size: int = DEFAULT_VOCAB_SIZE
+) -> PreTrainedTokenizerBase:
+    """Trains or loads a tokenizer, and adds the special tokens that the objective needs.
+
+    Args:
+        documents: the text to train on.
+        name: `"bpe"` trains byte-level pieces, which lose nothing, and `"word"` takes the commonest words and the line
+            break. Any other is the model id or folder of a tokenizer to reuse.
+    """
+    is_new = name in MIN_VOCABULARY
+    if is_new and (isinstance(documents, str) or not len(documents)):
+        raise ValueError("Training a tokenizer takes a list of texts. Pass one as `documents`.")
+    tokenizer = _train_tokenizer(documents, name, vocab_size) if is_new else AutoTokenizer.from_pretrained(name)
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or SPECIAL_TOKENS["eos_token"]})
+    if objective != "causal" and tokenizer.mask_token is None:
+        tokenizer.add_special_tokens({"mask_token": SPECIAL_TOKENS["mask_token"]})
+    tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if objective == "causal":  # a prompt then starts as the documents did, and is left open
+        start = tokenizer.bos_token
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, tokenizer.bos_token_id)]
+        )
+        tokenizer.padding_side = "left"
+    return tokenizer
+
+
+def _train_tokenizer(documents: Sequence[str], kind: str, vocab_size: int) -> PreTrainedTokenizerBase:
     if vocab_size < MIN_VOCABULARY[kind]:
         raise ValueError(f"`vocab_size` is {vocab_size}. A {kind} tokenizer needs at least {MIN_VOCABULARY[kind]}.")
     specials = SPECIAL_TOKENS | ({"unk_token": UNKNOWN_WORD} if kind == "word" else {})
@@ -38,6 +65,8 @@ def _bpe_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str
 def _word_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.WordLevel())
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\n"), "removed", invert=True)
+    # Each word brings its space, since pipelines append the decoded new tokens to the prompt as they are.
+    tokenizer.decoder = decoders.Replace(Regex(r"\A(?=\S)"), " ")
     tokenizer.train_from_iterator(
         _lines(documents), trainers.WordLevelTrainer(vocab_size=vocab_size, show_progress=False)
     )
@@ -51,22 +80,3 @@ def _word_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[st
 def _lines(documents: Sequence[str]) -> Iterator[str]:
     """The trainer works on its inputs in parallel, and holds several copies of each."""
     return (line for document in documents for line in document.splitlines(keepends=True))
-
-
-def tokenizer_for(objective: str, name: str, documents: Sequence[str], vocab_size: int) -> PreTrainedTokenizerBase:
-    """Trains a `"bpe"` or `"word"` tokenizer or loads another, and adds the special tokens that it lacks."""
-    is_new = name in MIN_VOCABULARY
-    tokenizer = train_tokenizer(documents, name, vocab_size) if is_new else AutoTokenizer.from_pretrained(name)
-    if tokenizer.eos_token is None:
-        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or SPECIAL_TOKENS["eos_token"]})
-    if objective != "causal" and tokenizer.mask_token is None:
-        tokenizer.add_special_tokens({"mask_token": SPECIAL_TOKENS["mask_token"]})
-    tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if objective == "causal":  # a prompt then starts as the documents did, and is left open
-        start = tokenizer.bos_token
-        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, tokenizer.bos_token_id)]
-        )
-        tokenizer.padding_side = "left"
-    return tokenizer

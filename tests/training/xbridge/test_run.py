@@ -7,6 +7,7 @@ from transformers import AutoModel, AutoProcessor
 
 from hf_lmtools import Phase, Recipe, WarmStart, XBridgeForConditionalGeneration, XBridgeTrainer, train_bridge
 from tests.tiny import ROWS, weights, write_corpus
+from tests.training.helpers import interrupt_at
 
 PHASES = ("stage1", "stage1_decoder", "stage2", "stage3")
 
@@ -27,19 +28,6 @@ def recipe(backbones, tmp_path):
         return Recipe(**defaults | dict.fromkeys(PHASES, phase) | options)
 
     return make
-
-
-def interrupt_at(monkeypatch, call):
-    calls, original = [], XBridgeTrainer.training_step
-
-    def step(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == call:
-            raise KeyboardInterrupt
-        return original(*args, **kwargs)
-
-    monkeypatch.setattr(XBridgeTrainer, "training_step", step)
-    return calls
 
 
 @pytest.mark.parametrize(
@@ -71,7 +59,7 @@ def test_other_translators_run_the_default_recipe(recipe, backbones, translator)
 @pytest.mark.parametrize("call", [1, 6, 14])
 def test_an_interrupted_run_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch, call):
     whole = train_bridge(recipe("whole"))
-    calls = interrupt_at(monkeypatch, call)
+    calls = interrupt_at(monkeypatch, XBridgeTrainer, call)
     with pytest.raises(KeyboardInterrupt):
         train_bridge(recipe())
     for state in tmp_path.glob("out/unfinished/*/checkpoint-2/trainer_state.json"):
@@ -83,7 +71,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(recipe, tmp_path, monkey
 
 
 def test_earlier_runs_are_not_overwritten_unasked(recipe, tmp_path, monkeypatch):
-    interrupt_at(monkeypatch, 3)
+    interrupt_at(monkeypatch, XBridgeTrainer, 3)
     with pytest.raises(KeyboardInterrupt):
         train_bridge(recipe())
     other = recipe()

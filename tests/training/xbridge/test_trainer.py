@@ -4,19 +4,13 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModel, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
-from examples import accelerate_loop
+from examples import accelerate_xbridge
 from hf_lmtools import XBridgeCollator, XBridgeTrainer
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from tests import reference
 from tests.tiny import GERMAN, ROWS, batch_of, trained, weights, write_corpus
-from tests.training.xbridge.helpers import (
-    PLAIN_SGD,
-    AfterStep,
-    after_reference_steps,
-    interrupt,
-    make_trainer,
-    run_on_two_processes,
-)
+from tests.training.helpers import AfterStep, interrupt, run_on_two_processes
+from tests.training.xbridge.helpers import PLAIN_SGD, after_reference_steps, make_trainer
 
 PARTS = {
     1: {"encoder_mapping", "decoder_mapping", "cross_attention"},
@@ -120,7 +114,7 @@ def test_plain_training_arguments_and_a_dataset_work_too(backbones, tmp_path):
 
 def test_the_accelerate_example_runs(backbones, tmp_path):
     flags = {"translator": backbones["nllb"], "llm": backbones["llama"], "data": write_corpus(tmp_path)}
-    accelerate_loop.main(
+    accelerate_xbridge.main(
         [*(f"--{k}={v}" for k, v in flags.items()), f"--output_dir={tmp_path}/out", "--languages", "de"]
     )
     assert AutoModel.from_pretrained(tmp_path / "out").encoder_mapping.prompt_offsets.any()

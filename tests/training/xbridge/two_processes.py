@@ -7,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
-from examples.accelerate_loop import train_epoch
+from examples.accelerate_xbridge import train_epoch
 from hf_lmtools import XBridgeCollator
 from tests.tiny import ROWS, Backbones, trained
 from tests.training.xbridge.helpers import make_trainer

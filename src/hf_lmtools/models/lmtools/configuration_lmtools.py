@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 1
 POSITION_TYPES = ("sinusoidal", "learned", "rotary")
+TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "mask_token_id")
 TASK_CLASSES = {
     "causal": "LMToolsForCausalLM",
     "masked": "LMToolsForMaskedLM",
@@ -67,6 +68,13 @@ class LMToolsConfig(PreTrainedConfig):
         self.architectures: list[str] = list(dict.fromkeys([*(self.architectures or []), *task_class]))
         super().__post_init__(**kwargs)
         self.check()
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: Any, **fields: Any) -> Self:
+        """Takes the vocabulary's size and the special tokens from the tokenizer."""
+        return cls(
+            **{name: getattr(tokenizer, name) for name in TOKEN_FIELDS} | {"vocab_size": len(tokenizer)} | fields
+        )
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ...models.lmtools.configuration_lmtools import TASK_CLASSES, LMToolsConfig
-from ...models.lmtools.positions import check_learned_positions
+from ...data.packed_text import check_row_length
+from ...data.tokenization import DEFAULT_VOCAB_SIZE
+from ...models.lmtools.configuration_lmtools import TASK_CLASSES, TOKEN_FIELDS, LMToolsConfig
 from ..options import check_names, check_positive
 from .trainer import LMTrainingArguments
 
 DEFAULT_SHAPE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
-TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "mask_token_id")
 
 
 @dataclass
@@ -46,7 +46,7 @@ class LMRecipe:
     document: str = "line"
     text_column: str = "text"
     tokenizer: str = "bpe"
-    vocab_size: int = 8192
+    vocab_size: int = DEFAULT_VOCAB_SIZE
     objective: str = "causal"
     model: dict[str, Any] = field(default_factory=dict)
     sequence_length: int = 128
@@ -70,12 +70,9 @@ class LMRecipe:
             raise ValueError(f"`objective` is {self.objective!r}. Use one of {list(TASK_CLASSES)}.")
         if taken := sorted(self.model.keys() & {"objective", "vocab_size", *TOKEN_FIELDS}):
             raise ValueError(f"`model` cannot set {taken[0]!r}. The recipe's `objective` and its tokenizer decide it.")
-        config = self.model_config()  # a bad shape shows before any text is read
-        if config.position_embedding_type == "learned":
-            check_learned_positions(self.sequence_length, config.max_position_embeddings)
+        check_row_length(self.sequence_length, self.model_config())  # a bad shape shows before any text is read
 
     def model_config(self, tokenizer: PreTrainedTokenizerBase | None = None) -> LMToolsConfig:
-        fields = DEFAULT_SHAPE | {"max_position_embeddings": self.sequence_length} | self.model
-        if tokenizer is not None:
-            fields |= {name: getattr(tokenizer, name) for name in TOKEN_FIELDS} | {"vocab_size": len(tokenizer)}
-        return LMToolsConfig(objective=self.objective, **fields)
+        fields: dict[str, Any] = DEFAULT_SHAPE | {"max_position_embeddings": self.sequence_length} | self.model
+        fields["objective"] = self.objective
+        return LMToolsConfig(**fields) if tokenizer is None else LMToolsConfig.for_tokenizer(tokenizer, **fields)

@@ -44,7 +44,7 @@ def train_lm(recipe: LMRecipe) -> LMTrainingResult:
         documents, held_out = hold_out(documents)
     else:
         held_out = read_documents(recipe.validation_data, recipe.document, recipe.text_column)
-    tokenizer = tokenizer_for(recipe.objective, recipe.tokenizer, documents, recipe.vocab_size)
+    tokenizer = tokenizer_for(recipe.objective, documents, recipe.tokenizer, recipe.vocab_size)
     config = recipe.model_config(tokenizer)
     tokenizer.model_max_length = config.max_position_embeddings
     text = PackedText(documents, tokenizer, config, recipe.sequence_length)

@@ -1,6 +1,6 @@
 """Trains stage 1 of a bridge in a plain Accelerate loop, with gradient accumulation, on any number of devices.
 
-accelerate launch examples/accelerate_loop.py --translator T --llm L --data corpus/train --languages de fr \
+accelerate launch examples/accelerate_xbridge.py --translator T --llm L --data corpus/train --languages de fr \
     --output_dir out
 """
 

@@ -1,0 +1,95 @@
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+
+from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments, MuonAdamW, tokenizer_for
+from hf_lmtools.models.lmtools.modeling_lmtools import model_for
+from hf_lmtools.nn.compiling import BREAK_EVEN_FLOPS, Compiling
+from tests.models.lmtools.helpers import HEADS, OBJECTIVES, SHAPE, make_model, random_ids
+from tests.tiny import ENGLISH, weights
+from tests.training.helpers import run_on_two_processes
+from tests.training.lm.helpers import ROWS, after_one_step
+
+BRIEF = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "max_steps": 4}
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_gradient_accumulation_changes_nothing(tmp_path, objective):
+    whole = after_one_step(tmp_path, objective, per_device_train_batch_size=8)
+    split = after_one_step(tmp_path, objective, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    assert_close(split, whole)
+    assert not torch.equal(whole["lm_head.weight"], make_model(objective, head="corrected").lm_head.weight)
+
+
+def test_two_processes_take_the_one_process_step_under_every_head(tmp_path):
+    run_on_two_processes("-m", "tests.training.lm.two_processes", tmp_path)
+    expected = {head: after_one_step(tmp_path, head=head, per_device_train_batch_size=8) for head in HEADS}
+    for rank in (0, 1):
+        assert_close(torch.load(tmp_path / f"rank{rank}.pt"), expected | {"loop": expected["corrected"]})
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_the_stock_collator_and_trainer_teach_every_objective(tmp_path, objective):
+    tokenizer = tokenizer_for(objective, ENGLISH, "word")
+    torch.manual_seed(0)
+    model = model_for(LMToolsConfig.for_tokenizer(tokenizer, objective=objective, block_size=4, **SHAPE))
+    rows = [tokenizer(text) for text in ENGLISH * 4]
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=objective == "masked")
+    args = TrainingArguments(tmp_path, learning_rate=0.01, per_device_train_batch_size=32, **BRIEF | {"max_steps": 40})
+    trainer = Trainer(model, args, collator, rows, rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < 0.6 * before
+
+
+def test_evaluations_repeat_and_leave_training_as_it_is(tmp_path):
+    results = []
+    for evaluation in ({}, {"eval_strategy": "steps", "eval_steps": 1}):
+        model = make_model("block_diffusion")
+        trainer = LMTrainer(model, LMTrainingArguments(tmp_path, **BRIEF, **evaluation), None, ROWS, ROWS)
+        trainer.train()
+        results.append(weights(model))
+    assert_close(*results, atol=0, rtol=0)
+    assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+    assert trainer.predict(ROWS).predictions.shape == (8, 12, 23)
+
+
+@pytest.mark.parametrize(("options", "kind"), [({}, MuonAdamW), ({"muon": False}, torch.optim.AdamW)])
+def test_muon_is_the_default(tmp_path, options, kind):
+    assert type(LMTrainer(make_model(), LMTrainingArguments(tmp_path, **BRIEF, **options)).create_optimizer()) is kind
+
+
+def test_the_optimiser_equals_torchs_muon_and_adamw():
+    model, ids = make_model(head="corrected"), random_ids(4, 9)
+    start, twin = weights(model), copy.deepcopy(model)
+    named = dict(twin.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if "_proj" in name]
+    rest = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in named.values()]
+    ours = MuonAdamW(model, lr=0.01, weight_decay=0.1)
+    muon = torch.optim.Muon(matrices, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(rest, 0.01, (0.9, 0.95))
+    for _ in range(3):
+        model(ids, labels=ids).loss.backward()
+        for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            theirs.grad = mine.grad.clone()
+        for optimizer in (ours, muon, adamw):
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, weight in weights(model).items():
+        expected = twin.state_dict()[name]
+        assert (weight - expected).norm() < (0.06 if "_proj" in name else 1e-4) * (expected - start[name]).norm()
+
+
+def test_only_a_long_job_on_a_gpu_is_compiled(monkeypatch):
+    monkeypatch.setattr("hf_lmtools.nn.compiling.has_triton", lambda: True)
+    gpu, unplanned = torch.device("cuda"), Compiling()
+    for share, expected in ((0.6, False), (0.6, True)):
+        unplanned.add_work(share * BREAK_EVEN_FLOPS)
+        assert unplanned.is_on(gpu) == expected and not unplanned.is_on(torch.device("cpu"))
+    for share in (0.5, 2):
+        planned = Compiling()
+        planned.plan(share * BREAK_EVEN_FLOPS, gpu)
+        assert planned.is_on(gpu) == (share > 1)
