@@ -71,7 +71,7 @@ def test_a_resumed_run_ends_on_the_same_weights(tmp_path, monkeypatch, objective
     calls = interrupt_at(monkeypatch, LMTrainer, 12)
     with pytest.raises(KeyboardInterrupt):
         train_lm(make_recipe(tmp_path / "cut", **options))
-    with pytest.raises(ValueError, match="whose data.* differed"):
+    with pytest.raises(ValueError, match=r"whose data.* differed"):
         train_lm(make_recipe(tmp_path / "cut", **options, data=ENGLISH[::-1] * 20))
     resumed = train_lm(make_recipe(tmp_path / "cut", **options))
     assert_close(weights(resumed.model), weights(expected.model), atol=0, rtol=0)
