@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, pipeline
 
-from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, train_bridge, train_lm
+from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, log_likelihood, train_bridge, train_lm
 from hf_lmtools.models.xbridge.translators import Translator
 from hf_lmtools.nn.ragged import pad_ids
 from hf_lmtools.nn.replay import Replay
@@ -130,3 +130,13 @@ def test_a_small_model_learns_with_default_settings(tmp_path):
     result = train_lm(LMRecipe(str(tmp_path), ENGLISH * 50, vocab_size=300, sequence_length=32, max_steps=40))
     assert result.model.device.type == "cuda" and result.scores["perplexity"] < 3
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize("budget", [128, 255])
+def test_a_likelihood_is_what_it_is_on_a_cpu(objective, budget):
+    model, texts = make_model(objective, block_size=8, bos_token_id=0), [random_ids(length) for length in (3, 70)]
+    expected, found = (
+        log_likelihood(model.to(device), texts, block_size=8, budget=budget) for device in ("cpu", "cuda")
+    )
+    assert [found.lower, found.upper] == pytest.approx([expected.lower, expected.upper], abs=1e-4 * 73)

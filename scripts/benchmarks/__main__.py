@@ -7,13 +7,14 @@ import json
 import re
 import sys
 
+import likelihood
 import small_models
 import torch
 import xbridge
 from tabulate import tabulate
 from timing import DEVICE, free_memory
 
-SUITES = {"lm": small_models.cases, "xbridge": xbridge.cases}
+SUITES = {"lm": small_models.cases, "xbridge": xbridge.cases, "likelihood": likelihood.cases}
 
 
 def main() -> None:

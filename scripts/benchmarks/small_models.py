@@ -24,9 +24,9 @@ def gpt2() -> GPT2LMHeadModel:
     return GPT2LMHeadModel(GPT2Config(**shape, **dropouts, bos_token_id=None, eos_token_id=None))
 
 
-def ours(objective: str = "causal") -> Any:
+def ours(objective: str = "causal", block_size: int = BLOCK) -> Any:
     shape = {"vocab_size": VOCAB, "hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": WIDTH // 64}
-    return model_for(LMToolsConfig(**shape, objective=objective, mask_token_id=0, block_size=BLOCK))
+    return model_for(LMToolsConfig(**shape, objective=objective, mask_token_id=0, block_size=block_size))
 
 
 def rows(packed: bool) -> list[dict[str, torch.Tensor]]:

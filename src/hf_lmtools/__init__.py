@@ -11,12 +11,19 @@ from transformers import (
 )
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from ._version import __version__
 from .data.collator import XBridgeCollator
 from .data.corpus import Corpus, TranslationRows, read_corpus
 from .data.documents import read_documents
 from .data.packed_text import PackedText, ShuffledPasses
 from .data.synthesis import complete_corpus
 from .data.tokenization import tokenizer_for
+from .likelihood import bounds
+from .likelihood.comparison import compare
+from .likelihood.lattice import exact_elbo, exact_log_likelihood
+from .likelihood.result import LikelihoodResult
+from .likelihood.scoring import log_likelihood
+from .metrics.paths import metric_path
 from .models.lmtools.backbone import LMToolsModel
 from .models.lmtools.configuration_lmtools import LMToolsConfig
 from .models.lmtools.modeling_lmtools import (
@@ -32,6 +39,7 @@ from .models.xbridge.losses import count_loss_items
 from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from .models.xbridge.processing_xbridge import XBridgeProcessor
 from .pipelines.xbridge import XBridgePipeline
+from .training.likelihood_callback import LikelihoodCallback
 from .training.lm.muon import MuonAdamW
 from .training.lm.recipe import LMRecipe
 from .training.lm.run import train_lm
@@ -53,6 +61,8 @@ __all__ = [
     "LMToolsModel",
     "LMTrainer",
     "LMTrainingArguments",
+    "LikelihoodCallback",
+    "LikelihoodResult",
     "MuonAdamW",
     "PackedText",
     "Phase",
@@ -67,10 +77,17 @@ __all__ = [
     "XBridgeProcessor",
     "XBridgeTrainer",
     "XBridgeTrainingArguments",
+    "__version__",
+    "bounds",
+    "compare",
     "complete_corpus",
     "count_loss_items",
+    "exact_elbo",
+    "exact_log_likelihood",
     "explain_prediction",
+    "log_likelihood",
     "loss_per_token",
+    "metric_path",
     "parameters_saved_by_tying",
     "read_corpus",
     "read_documents",

@@ -8,11 +8,21 @@ from collections.abc import Sequence
 import transformers
 from jsonargparse import ArgumentParser
 
-from . import generate, quickstart, train_lm, train_xbridge
+from . import eval_likelihood, generate, quickstart, train_lm, train_xbridge
+
+COMMANDS = {
+    "train.xbridge": train_xbridge,
+    "train.lm": train_lm,
+    "generate": generate,
+    "eval.likelihood": eval_likelihood,
+    "quickstart": quickstart,
+}
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="hf-lmtools", description="Bridges LLMs to translators, and trains small ones.")
+    parser = ArgumentParser(
+        prog="hf-lmtools", description="Bridges LLMs to translators, trains small LMs, and scores them."
+    )
     commands = parser.add_subcommands(dest="command")
     training = ArgumentParser(description="Trains a model.")
     commands.add_subcommand("train", training, help="train a model")
@@ -21,6 +31,10 @@ def build_parser() -> ArgumentParser:
     kinds = training.add_subcommands(dest="kind")
     kinds.add_subcommand("xbridge", train_xbridge.parser(), help="train a bridge")
     kinds.add_subcommand("lm", train_lm.parser(), help="train a small language model")
+    evaluation = ArgumentParser(description="Scores a model.")
+    commands.add_subcommand("eval", evaluation, help="score a model")
+    scores = evaluation.add_subcommands(dest="kind")
+    scores.add_subcommand("likelihood", eval_likelihood.parser(), help="compute or bracket the likelihood of texts")
     return parser
 
 
@@ -31,10 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results
-            if args.command == "train":
-                result = {"xbridge": train_xbridge, "lm": train_lm}[args.train.kind].run(args.train[args.train.kind])
-            else:
-                result = {"generate": generate, "quickstart": quickstart}[args.command].run(args[args.command])
+            kind = args[args.command].get("kind")
+            command = args.command if kind is None else f"{args.command}.{kind}"
+            result = COMMANDS[command].run(args[command])
     except (ValueError, OSError) as error:
         print(f"hf-lmtools: {error}", file=sys.stderr)
         return 1

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..models.lmtools.positions import check_learned_positions
 from ..nn.cross_entropy import IGNORE_INDEX
+from ..nn.tokens import encode_as_text, special_frame
 
 DOCUMENTS_AT_ONCE = 1000
 
@@ -68,16 +69,9 @@ class PackedText(Dataset):
     def _encode(self, documents: list[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
         if self.overlap:
             start = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
-        else:  # what the tokenizer puts before a prompt, such as BERT's [CLS]
-            start = tokenizer("")["input_ids"]
-            start = start[:-1] if start[-1:] == [self.end_id] else start
-        # The text may spell a special token. It is split up, or where words cannot be split, unknown.
-        options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-        unknown = tokenizer.unk_token_id
-        specials = set() if unknown is None else set(tokenizer.all_special_ids) - {unknown}
-        for ids in tokenizer(documents, **options, verbose=False)["input_ids"]:
-            if not specials.isdisjoint(ids):
-                ids = [unknown if token in specials else token for token in ids]
+        else:
+            start, _ = special_frame(tokenizer)
+        for ids in encode_as_text(tokenizer, documents):
             row = [*start, *ids, self.end_id]
             self.num_tokens += len(ids) + 1
             yield row + [self.end_id] * (-len(row) % self.alignment)

@@ -17,7 +17,7 @@ def unflatten(flat: Tensor, mask: Tensor) -> Tensor:
     return flat.new_zeros(*mask.shape, *flat.shape[1:]).index_put((mask,), flat)
 
 
-def pad_ids(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> tuple[Tensor, Tensor]:
+def pad_ids(rows: Sequence[Sequence[int] | np.ndarray], value: int, left: bool = False) -> tuple[Tensor, Tensor]:
     """Returns padded ids and their 0/1 attention mask."""
     mask = length_mask(torch.tensor([len(row) for row in rows]))
     mask = mask.flip(1) if left else mask

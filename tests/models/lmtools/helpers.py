@@ -58,6 +58,8 @@ def plain_logits(model, ids):
         hidden = hidden + torch.tensor([plain_sinusoid(position, width) for position in range(length)])
     elif config.position_embedding_type == "learned":
         hidden = hidden + weights["model.embed_positions.weight"][:length] * width**0.5
+    elif config.objective != "causal":
+        hidden = torch.cat([hidden[:1] + torch.tensor(plain_sinusoid(0, width)), hidden[1:]])
     for index, layer in enumerate(model.model.layers):
         name, outputs = f"layers.{index}", []
         parts = layer.attention.qkv_proj(norm(hidden, f"{name}.attention_norm")).chunk(3, -1)

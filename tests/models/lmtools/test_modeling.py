@@ -186,7 +186,7 @@ def test_a_mask_that_leaves_out_the_cache_is_refused():
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_4d_mask_replaces_the_pattern(attention):
-    causal, masked, ids = make_model("causal"), make_model("masked"), random_ids(1, 6)
+    causal, masked, ids = make_model("causal", "learned"), make_model("masked", "learned"), random_ids(1, 6)
     masked.set_attn_implementation(attention)
     mask = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril()
     assert_close(masked.model(ids, mask).last_hidden_state, causal.model(ids).last_hidden_state)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from hf_lmtools import LMToolsConfig, LMToolsForCausalLM, sinusoidal_positions, sinusoidal_rotation
-from tests.models.lmtools.helpers import POSITIONS, make_model, plain_sinusoid, random_ids
+from tests.models.lmtools.helpers import MASK, POSITIONS, make_model, plain_sinusoid, random_ids
 
 PLACES = [0, 1, 257, 4099, 1_000_003]
 
@@ -32,6 +32,12 @@ def test_a_bf16_model_rounds_only_the_finished_sinusoid():
 def test_rotary_positions_are_relative():
     model, ids = make_model(), random_ids(1, 8)
     assert_close(model(ids, position_ids=torch.arange(8)[None] + 10**6).logits, model(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_a_text_that_is_all_masks_still_has_positions(positions):
+    logits = make_model("block_diffusion", positions)(torch.full((1, 4), MASK)).logits[0]
+    assert torch.pdist(logits).min() > 0.01
 
 
 def test_only_learned_positions_end():

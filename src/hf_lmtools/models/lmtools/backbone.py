@@ -150,6 +150,10 @@ class LMToolsModel(LMToolsPreTrainedModel):
         elif config.position_embedding_type == "learned":
             check_learned_positions(int(positions.max()) + 1, config.max_position_embeddings)
             hidden = hidden + self.embed_positions(positions) * scale
+        elif config.objective != "causal":
+            # Rotations tell only distances, so in a text that is all masks every position would predict the same.
+            start = sinusoidal_positions(positions.new_zeros(()), config.hidden_size, hidden.dtype)
+            hidden = hidden + start * (positions == 0)[..., None]
         return hidden.to(dtype)
 
     def _mask(

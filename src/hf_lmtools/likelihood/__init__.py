@@ -1,0 +1,1 @@
+"""The likelihood of texts under causal, masked and diffusion models: exact where affordable, else bracketed."""
