@@ -41,7 +41,7 @@ from hf_lmtools import (
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "configs/lm/ptb.yaml").read_text())
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "eval_strategy": "no"}
 
-GPT2_EPOCHS, RACE = 3, {"epochs": 1, "batch_size": 32, "model": {"dropout": 0.0}}
+GPT2_EPOCHS, RACE = 2, {"epochs": 2 / 3, "batch_size": 32, "model": {"dropout": 0.0}}
 GPT2_GRID = {"batch_size": (16, 32), "learning_rate": (5e-4, 1e-3, 2e-3, 4e-3), "dropout": (0.0, 0.1)}
 GPT2_BEST = {"batch_size": 32, "learning_rate": 2e-3, "dropout": 0.0}
 

@@ -4,8 +4,7 @@ vocab_size: 10004
 document: file
 model: {dropout: 0.1}
 sequence_length: 64
-batch_size: 64
-device_batch_size: 64
-epochs: 6
+batch_size: 32
+epochs: 4
 learning_rate: 6.0e-3
 weight_decay: 0.5

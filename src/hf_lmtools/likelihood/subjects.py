@@ -130,7 +130,10 @@ class Subject:
         ]
 
     def text_of(self, prompt: Iterable[int], scored: Iterable[int]) -> Text:
-        shown = [*self.before, *prompt] if self.kind == BLOCK_CAUSAL else list(prompt)
+        shown = list(prompt)
+        if shown[: len(self.before)] == self.before:  # a prompt of ids may bring its own start
+            shown = shown[len(self.before) :]
+        shown = [*self.before, *shown] if self.kind == BLOCK_CAUSAL else shown
         ids = np.array([*shown, *scored], dtype=np.int64)
         has_no_start = self.kind == CAUSAL and not self.before
         return Text(ids, min(max(len(shown), has_no_start), len(ids)))

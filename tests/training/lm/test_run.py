@@ -3,6 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import study_ptb
+import study_tube
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments, pipeline
@@ -10,7 +12,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 from examples import accelerate_lm
 from hf_lmtools import LMRecipe, LMTrainer, train_lm
 from hf_lmtools.cli.main import main
-from scripts import study_ptb
 from tests.models.lmtools.helpers import OBJECTIVES
 from tests.tiny import ENGLISH, weights
 from tests.training.helpers import interrupt_at, run_on_two_processes
@@ -125,15 +126,28 @@ def test_the_accelerate_example_learns(tmp_path, text_file):
     assert pipeline("text-generation", model=tmp_path)("The girl", do_sample=False)[0]["generated_text"] == ENGLISH[3]
 
 
-@pytest.mark.parametrize(("study", "rows"), [("variants", 6), ("race", 2)])
-def test_the_study_writes_its_table(tmp_path, text_file, monkeypatch, study, rows):
+@pytest.fixture
+def tiny_ptb(tmp_path, text_file, monkeypatch):
     for name in ("train", "valid", "test"):
         (tmp_path / f"ptb.{name}.txt").write_text(text_file.read_text())
     monkeypatch.setattr(
         study_ptb, "RECIPE", study_ptb.RECIPE | {"model": SMALL, "batch_size": 4, "sequence_length": 16}
     )
+
+
+@pytest.mark.parametrize(("study", "rows"), [("variants", 6), ("race", 2)])
+def test_the_study_writes_its_table(tmp_path, tiny_ptb, monkeypatch, study, rows):
     monkeypatch.setattr(study_ptb, "SIZES", {"cpu": {"max_steps": 2}})
     monkeypatch.setattr(study_ptb, "SEEDS", (0, 1))
     study_ptb.main([study, f"--ptb={tmp_path}", f"--output_dir={tmp_path}", "--size=cpu"])
     assert len((tmp_path / f"{study}.md").read_text().splitlines()) == 2 + rows
     assert (tmp_path / "variants.png").exists() == (study == "variants")
+
+
+def test_the_likelihood_study_puts_each_bracket_near_the_exact_value(tmp_path, tiny_ptb, monkeypatch):
+    monkeypatch.setattr(study_tube, "SIZES", {"cpu": {"recipe": {"max_steps": 5}, "passages": 2, "samples": 4}})
+    monkeypatch.setattr(study_tube, "BLOCK_SIZES", (2, 4))
+    study_tube.main(["paper", f"--data={tmp_path}", f"--output_dir={tmp_path}", "--size=cpu"])
+    table = json.loads((tmp_path / "paper.json").read_text())[1]
+    assert table["leave one out"]["T = 2"][:2] == pytest.approx([table["default"]["T = 2"]] * 2, rel=0.02)
+    assert (tmp_path / "paper.png").exists()
