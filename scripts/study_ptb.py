@@ -1,9 +1,10 @@
 """Measures the small family on word-level Penn Treebank (Marcus et al., 1993, as prepared by Mikolov).
 
-recipe    trains configs/lm/ptb.yaml and scores the test set
-race      times it against GPT-2 of the same size under AdamW
-tune      finds GPT-2's best settings for the race
-variants  changes one of head, positions and objective at a time, over three seeds; writes a table and a plot
+recipe      trains configs/lm/ptb.yaml and scores the test set
+race        times it against GPT-2 of the same size under AdamW
+tune        tries settings for GPT-2 in the race
+optimisers  tries Muon and AdamW at several learning rates
+variants    changes one of head, positions and objective at a time, over three seeds; writes a table and a plot
 """
 
 import argparse
@@ -45,6 +46,7 @@ GPT2_EPOCHS, RACE = 2, {"epochs": 2 / 3, "batch_size": 32, "model": {"dropout": 
 GPT2_GRID = {"batch_size": (16, 32), "learning_rate": (5e-4, 1e-3, 2e-3, 4e-3), "dropout": (0.0, 0.1)}
 GPT2_BEST = {"batch_size": 32, "learning_rate": 2e-3, "dropout": 0.0}
 
+RATES = (3e-3, 6e-3, 1.2e-2)
 SEEDS, STRETCHES = (0, 1, 2), (1, 2, 4)
 SIZES = {"gpu": {}, "cpu": {"epochs": 1, "model": {"hidden_size": 96, "num_hidden_layers": 2, "dropout": 0.0}}}
 BASE = "tied, rotary, causal"
@@ -120,6 +122,12 @@ def run_variant(ptb: Path, size: str, name_and_seed: tuple[str, int]) -> dict[st
     return {"variant": name, "seed": seed, **run_ours(ptb, SIZES[size], VARIANTS[name], logged)}
 
 
+def run_optimiser(ptb: Path, size: str, muon_and_rate: tuple[bool, float]) -> dict[str, Any]:
+    muon, rate = muon_and_rate
+    run = run_ours(ptb, SIZES[size], {"learning_rate": rate, "training": {"muon": muon}}, test=False)
+    return {"optimiser": "Muon" if muon else "AdamW", "learning rate": rate, "validation": run["validation"]}
+
+
 def run_all(function: Callable[[Any], dict[str, Any]], jobs: Iterable[Any], workers: int) -> list[dict[str, Any]]:
     if workers == 1:
         return list(map(function, jobs))
@@ -169,7 +177,7 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("study", choices=["recipe", "race", "tune", "variants"])
+    parser.add_argument("study", choices=["recipe", "race", "tune", "optimisers", "variants"])
     parser.add_argument("--ptb", type=Path, required=True, help="holds ptb.train.txt, ptb.valid.txt and ptb.test.txt")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/ptb"))
     parser.add_argument("--size", choices=SIZES, default="gpu" if torch.cuda.is_available() else "cpu")
@@ -187,6 +195,8 @@ def main(argv: list[str] | None = None) -> None:
     elif args.study == "tune":
         grid = [dict(zip(GPT2_GRID, values, strict=True)) for values in product(*GPT2_GRID.values())]
         runs = run_all(partial(run_gpt2, args.ptb), grid, args.workers)
+    elif args.study == "optimisers":
+        runs = run_all(partial(run_optimiser, args.ptb, args.size), product((True, False), RATES), args.workers)
     else:
         runs = run_all(partial(run_variant, args.ptb, args.size), product(VARIANTS, SEEDS), args.workers)
     (args.output_dir / f"{args.study}.json").write_text(json.dumps(runs))

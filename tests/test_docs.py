@@ -1,25 +1,34 @@
 import re
 from pathlib import Path
 
-from tests.tiny import write_corpus
+import evaluate
+
+from tests.tiny import ENGLISH, write_corpus
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_manuals_python_examples_run(backbones, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(evaluate.config, "HF_MODULES_CACHE", tmp_path / "modules")
     (tmp_path / "corpus").mkdir()
     write_corpus(tmp_path / "corpus")
+    (tmp_path / "text.txt").write_text("\n".join(ENGLISH * 10))
     smaller = {
         "facebook/nllb-200-distilled-600M": backbones["nllb"],
         "HuggingFaceTB/SmolLM2-135M-Instruct": backbones["llama"],
+        "answerdotai/ModernBERT-base": backbones["xlmr"],
         "steps=2000": "steps=2",
         'steps": 500': 'steps": 2',
+        "epochs=3": "max_steps=1, batch_size=2",
     }
-    pages = "".join((ROOT / page).read_text() for page in ("docs/training.md", "docs/xbridge.md", "README.md"))
+    pages = [f"docs/{name}.md" for name in ("training", "xbridge", "models", "likelihood")]
+    pages = "".join(
+        (ROOT / page).read_text() for page in (*pages, "README.md", "src/hf_lmtools/metrics/tube/README.md")
+    )
     examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
-    assert len(examples) >= 4
-    for example in examples:  # the first trains the bridge that the others use
+    assert len(examples) >= 11
+    for example in examples:  # the first of a page trains the model that later ones use
         for large, small in smaller.items():
             example = example.replace(large, small)
         exec(example, {})

@@ -1,10 +1,13 @@
-"""A few seconds of the default recipe on trained backbones. The full runs are `scripts/study_multi30k.py`."""
+"""A few seconds on trained models. The full runs are the studies in `scripts/`."""
 
-from transformers import pipeline
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-from hf_lmtools import Phase, Recipe, WarmStart, read_corpus, train_bridge
+from hf_lmtools import Phase, Recipe, WarmStart, log_likelihood, read_corpus, tokenizer_for, train_bridge
 from hf_lmtools.metrics.translation import translation_scores
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
+from tests.likelihood.helpers import plain_score
 
 
 def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(shared, tmp_path):
@@ -34,3 +37,35 @@ def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(shared, tmp_pat
     vocabulary = result.processor.translator_vocabulary
     plain = translate_plainly(result.model.translator, vocabulary, text.english, "en", "fr")
     assert translation_scores(plain, text.sources["fr"])["bleu"] > 45
+
+
+@pytest.mark.parametrize("steps", [None, 3])
+def test_distilberts_likelihood_equals_brute_force(steps):
+    """In fp64: in fp32 the network's own rounding, which varies with the batch's shape, is about 1e-5."""
+    name, text = "distilbert/distilbert-base-uncased", "A dog runs in the park."
+    model, tokenizer = (
+        AutoModelForMaskedLM.from_pretrained(name, dtype=torch.float64),
+        AutoTokenizer.from_pretrained(name),
+    )
+    *ids, end = tokenizer(text)["input_ids"]
+    expected = plain_score(model, ids, [(1, 5), (5, 8)], tokenizer.mask_token_id, steps, after=[end])
+    result = log_likelihood(model, ["Yes", text], block_size=4, steps=steps).texts[1]
+    assert [result.lower, result.elbo] == pytest.approx(expected, abs=1e-9)
+
+
+def test_an_llms_likelihood_is_its_own_loss():
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "A dog runs in the park."
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text)["input_ids"]]])
+    assert log_likelihood(model, text).perplexity_upper == pytest.approx(
+        model(ids, labels=ids).loss.exp().item(), rel=1e-4
+    )
+
+
+def test_a_reused_tokenizer_keeps_its_start_token_when_saved(tmp_path):
+    tokenizer_for("causal", name="HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer("A dog")["input_ids"][0] == tokenizer.bos_token_id and tokenizer.padding_side == "left"

@@ -9,6 +9,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoProcessor,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from ._version import __version__
@@ -112,3 +113,5 @@ AutoModel.register(LMToolsConfig, LMToolsModel)
 AutoModelForCausalLM.register(LMToolsConfig, LMToolsForCausalLM)
 AutoModelForMaskedLM.register(LMToolsConfig, (LMToolsForMaskedLM, LMToolsForBlockDiffusion))
 AutoModelForSequenceClassification.register(LMToolsConfig, LMToolsForSequenceClassification)
+# Trainer's label smoothing shifts the labels only for the classes in this table, which registering leaves out.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[LMToolsConfig.model_type] = LMToolsForCausalLM.__name__

@@ -74,8 +74,9 @@ def test_a_word_vocabulary_has_no_gaps_and_keeps_line_breaks():
 
 @pytest.mark.parametrize("name", ["gpt2", "xlmr"])
 @pytest.mark.parametrize("objective", ["causal", "masked"])
-def test_a_reused_tokenizer_gives_prompts_the_form_of_its_training_text(backbones, name, objective):
-    tokenizer = tokenizer_for(objective, name=backbones[name])
+def test_a_reused_tokenizer_gives_prompts_the_form_of_its_training_text(backbones, tmp_path, name, objective):
+    tokenizer_for(objective, name=backbones[name]).save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     config = LMToolsConfig.for_tokenizer(tokenizer, objective=objective)
     row, prompt = PackedText(ENGLISH[:1], tokenizer, config, 32)[0], tokenizer(ENGLISH[0])["input_ids"]
     assert row["input_ids"][: len(prompt)].tolist() == prompt and targets([row]).count(tokenizer.eos_token_id) == 1
@@ -102,8 +103,8 @@ def test_tables_and_data_sets(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "a.csv").write_text('id;TEXT\n1;"a, b\nc"\n2;\n3;007\n')
     Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr("datasets.load_dataset", lambda *name, split: {("a/b", "c", "train"): rows}[*name, split])
-    for source in (*tmp_path.glob("a.*"), Dataset.from_list(rows), ["a, b\nc", " ", "007"], "hub:a/b:c"):
+    monkeypatch.setattr("datasets.load_dataset", lambda *name, split: {("a/b", "c", "test"): rows}[*name, split])
+    for source in (*tmp_path.glob("a.*"), Dataset.from_list(rows), ["a, b\nc", " ", "007"], "hub:a/b:c@test"):
         assert read_documents(source) == ["a, b\nc", "007"]
     with pytest.raises(ValueError, match=r"Set `text_column` to one of \['Text'\]"):
         read_documents(rows, text_column="body")

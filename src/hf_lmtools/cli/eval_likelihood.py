@@ -27,7 +27,9 @@ def parser() -> ArgumentParser:
     parser.add_argument("--model", type=str, required=True, help="a model id or a folder")
     parser.add_argument("--against", type=str | None, help="a second model, with its own tokenizer, to compare with")
     parser.add_argument("--tokenizer", type=str | None, help="by default the model's own")
-    parser.add_argument("--data", type=str | None, help="a text file, a folder of them, a table or hub:owner/name")
+    parser.add_argument(
+        "--data", type=str | None, help="a text file, a folder of them, a table or hub:owner/name@split"
+    )
     parser.add_argument("--document", default="line", help="what a text is in a text file: line, paragraph or file")
     parser.add_argument("--text_column", default="text", help="a table's column of text")
     parser.add_argument("--prompt", type=str | None, help="shown before each text and not scored")

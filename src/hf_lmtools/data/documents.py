@@ -12,9 +12,10 @@ HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
 
 
 def read_documents(source: Any, document: str = "line", text_column: str = "text") -> list[str]:
-    """Reads a text file, a folder of `.txt` files, a table, a `datasets.Dataset`, a list of texts or `hub:owner/name`.
+    """Reads a text file, a folder of `.txt` files, a table, a `datasets.Dataset`, a list of texts or the Hub.
 
     Args:
+        source: on the Hub, `hub:owner/name[:subset][@split]`; the split is by default `train`.
         document: what one document is in a text file: a `"line"`, a `"paragraph"` (up to a blank line) or the
             `"file"`. In a table it is a row.
         text_column: a table's column, in any letter case.
@@ -58,7 +59,8 @@ def _column(source: Any, text_column: str) -> list[str]:
 def _hub_rows(name: str) -> Any:
     from datasets import load_dataset  # takes a second to import
 
-    return load_dataset(*name.split(":", 1), split="train")
+    name, _, split = name.partition("@")
+    return load_dataset(*name.split(":", 1), split=split or "train")
 
 
 def hold_out(documents: list[str]) -> tuple[list[str], list[str]]:

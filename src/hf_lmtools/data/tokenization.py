@@ -36,7 +36,7 @@ def tokenizer_for(
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, tokenizer.bos_token_id)]
         )
-        tokenizer.padding_side = "left"
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only the latter is saved
     return tokenizer
 
 

@@ -24,6 +24,12 @@ def test_gradient_accumulation_changes_nothing(tmp_path, objective):
     assert not torch.equal(whole["lm_head.weight"], make_model(objective, head="corrected").lm_head.weight)
 
 
+def test_label_smoothing_shifts_a_causal_models_labels_and_cannot_skip_the_noise(tmp_path):
+    assert_close(after_one_step(tmp_path, label_smoothing_factor=1e-9), after_one_step(tmp_path))
+    with pytest.raises(ValueError, match="Leave out `label_smoothing_factor`"):
+        after_one_step(tmp_path, "block_diffusion", label_smoothing_factor=0.1)
+
+
 def test_two_processes_take_the_one_process_step_under_every_head(tmp_path):
     run_on_two_processes("-m", "tests.training.lm.two_processes", tmp_path)
     expected = {head: after_one_step(tmp_path, head=head, per_device_train_batch_size=8) for head in HEADS}

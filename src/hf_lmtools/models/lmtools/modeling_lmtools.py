@@ -26,6 +26,7 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
 
     objective: str
     accepts_loss_kwargs = True
+    _has_seen_masks = False
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: LMToolsConfig) -> None:
@@ -74,6 +75,8 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
         inputs |= {"position_ids": position_ids, "cache": cache, "use_cache": use_cache}
         loss = logits = None
         if labels is None:
+            if self.training and num_items_in_batch is not None:
+                self._check_outside_loss(input_ids)
             output = self.model(**inputs)
         else:
             places = locate(labels, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
@@ -86,6 +89,18 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(output.last_hidden_state[:, kept])
         return CausalLMOutputWithPast(loss, logits, output.cache, output.hidden_states, output.attentions)
+
+    def _check_outside_loss(self, input_ids: Tensor | None) -> None:
+        """Trainer has kept the labels for a loss of its own. With nothing hidden, that would teach copying."""
+        if self.objective == "causal" or input_ids is None:
+            return
+        if self._has_seen_masks or self.config.mask_token_id in input_ids:
+            self._has_seen_masks = True  # a later small batch may have none by chance
+        else:
+            raise ValueError(
+                "This model hides tokens when it gets `labels`, and Trainer has withheld them. Leave out "
+                "`label_smoothing_factor` and `compute_loss_func`, or mask the batches in the collator."
+            )
 
     def _targets(self, labels: Tensor, places: Places) -> Tensor:
         """What each position may be asked for."""

@@ -20,7 +20,7 @@ class LMRecipe:
 
     Args:
         output_dir: where the model and its tokenizer are saved. An interrupted run in it is resumed.
-        data: a text file, a folder of .txt files, a table (JSONL, CSV, TSV, Parquet) or hub:owner/name[:subset].
+        data: a text file, a folder of .txt files, a table (JSONL, CSV, Parquet) or hub:owner/name[:subset][@split].
         validation_data: like data; by default, the end of data is held out.
         document: what a document is in a text file: a line, a paragraph or the file. None sees another.
         text_column: a table's column of text.
