@@ -108,6 +108,8 @@ def test_tables_and_data_sets(tmp_path, monkeypatch):
         assert read_documents(source) == ["a, b\nc", "007"]
     with pytest.raises(ValueError, match=r"Set `text_column` to one of \['Text'\]"):
         read_documents(rows, text_column="body")
+    with pytest.raises(ValueError, match="row 5"):
+        read_documents([*rows, {"body": "It would be lost."}])
 
 
 @given(TEXTS, st.integers(1, 20))

@@ -32,7 +32,9 @@ class Table:
             cell = row.get(column)
             is_missing = cell is None or cell != cell
             text = "" if is_missing else _clean(str(cell))
-            if not (is_missing or isinstance(cell, str | int | float)) or not (text or may_be_empty):
+            if not (is_missing or isinstance(cell, str | int | float)) or not (
+                text or (may_be_empty and column in row)
+            ):
                 raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
             texts.append(text)
         return texts

@@ -113,7 +113,7 @@ class Network:
         def agrees(found: Tensor, wanted: Tensor) -> bool:
             return found.shape == wanted.shape and bool((found.float() - wanted).norm() <= tolerance)
 
-        self.sees_ahead = not agrees(expected[1, :2], expected[0, :2])
+        self.sees_ahead = bool((expected[1, :2] - expected[0, :2]).norm() > tolerance / 16)  # rows round alike
         mask = (torch.arange(ids.shape[1], device=self.device) < 2).long().expand_as(ids)
         self.can_pad = agrees(model(ids, attention_mask=mask).logits[:, :2], model(ids[:, :2]).logits.float())
         output = model.base_model(ids)

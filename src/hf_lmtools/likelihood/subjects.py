@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..nn.precision import default_device
 from ..nn.tokens import encode_as_text, special_frame
+from ..nn.views import unwrapped
 from .denoisers import BlockCausal, Denoiser, FullAttention
 from .network import Network
 from .windows import Layout, Text
@@ -32,7 +33,8 @@ def load_model(model: Any, device: torch.device | None = None) -> Any:
             raise TypeError(f"`model` is {model!r}. Pass a model, its id or folder, or a callable from ids to logits.")
         config = getattr(model, "active_peft_config", None)  # adapters that sit in the layers need no wrapper
         model = model.get_base_model() if config is not None and not config.is_prompt_learning else model
-        return getattr(model, "_orig_mod", model)  # compiled, it would compile anew for every batch's shape
+        model = getattr(model, "_orig_mod", model)  # compiled, it would compile anew for every batch's shape
+        return unwrapped(model) if hasattr(model, "_original_forward") else model  # a trainer's mixed precision
     config, device = AutoConfig.from_pretrained(model), device or default_device()
     if isinstance(config, LMToolsConfig):
         is_masked = config.objective != "causal"

@@ -11,7 +11,7 @@ from .causal import token_log_probabilities
 from .denoisers import Denoiser
 from .estimates import Asking, Tally
 from .settings import Settings
-from .subjects import CAUSAL, Subject
+from .subjects import BLOCK_CAUSAL, CAUSAL, Subject
 from .windows import Block, Window
 
 MAX_ENTRIES = 2**22  # of the answers that a wave holds
@@ -44,10 +44,8 @@ def score_parts(
 
 def _waves(windows: Iterable[tuple[int, Window]], subject: Subject, settings: Settings) -> Iterator[list[Part]]:
     wave, entries, count, longest = list[Part](), 0, 0, 0
-    is_causal, most_tokens = (
-        subject.kind == CAUSAL,
-        MAX_CACHED_TOKENS if subject.layout.aligned else MAX_UNCACHED_TOKENS,
-    )
+    is_causal = subject.kind == CAUSAL
+    most_tokens = MAX_CACHED_TOKENS if subject.kind == BLOCK_CAUSAL else MAX_UNCACHED_TOKENS
     for text, window in windows:
         for block in [Block(window, window.first, window.stop)] if is_causal else subject.layout.blocks(window):
             if not wave or wave[-1].block.window is not window:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -66,6 +67,29 @@ def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch)
     monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
+
+
+def test_compiled_layers_give_the_same_losses_and_text_from_graphs_that_fit_all_sizes(backbones):
+    model, processor = backbones.bridge()
+    inputs = processor(GERMAN[:3], "de", "fr")
+    expected, model.compiling.enabled = model.generate(**inputs, max_new_tokens=20), True
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="eager"):
+        for rows in (ROWS, ROWS[:5]):
+            assert_matches_reference(model, batch_of(processor, rows), 1)
+        assert torch.equal(model.generate(**inputs, max_new_tokens=20), expected)
+        graphs = counters["stats"]["unique_graphs"]
+        assert_matches_reference(model, batch_of(processor, ROWS[2:]), 1)
+        assert counters["stats"]["unique_graphs"] == graphs > 0
+
+
+def test_the_translators_layers_see_no_padding(backbones):
+    model, processor = backbones.bridge()
+    batch, stacks = batch_of(processor), model.translator.model
+    read, written = (record_inputs(stack.layers[0].fc1) for stack in (stacks.encoder, stacks.decoder))
+    model(**batch)
+    assert [shape.numel() for shape in read] == [batch[f"{side}attention_mask"].sum() for side in ("", "english_")]
+    assert [shape.numel() for shape in written] == [(batch["target_ids"] != -100).sum() + len(ROWS)]
 
 
 def test_a_one_token_answer_in_a_batch_of_one(backbones):
