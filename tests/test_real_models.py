@@ -41,7 +41,7 @@ def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(shared, tmp_pat
 
 @pytest.mark.parametrize("steps", [None, 3])
 def test_distilberts_likelihood_equals_brute_force(steps):
-    """In fp64: in fp32 the network's own rounding, which varies with the batch's shape, is about 1e-5."""
+    """In fp64: in fp32 the network's own rounding, which varies with the batch, comes to some 4e-6."""
     name, text = "distilbert/distilbert-base-uncased", "A dog runs in the park."
     model, tokenizer = (
         AutoModelForMaskedLM.from_pretrained(name, dtype=torch.float64),

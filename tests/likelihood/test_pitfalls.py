@@ -59,12 +59,22 @@ def test_a_seed_gives_the_same_result_however_the_work_is_batched(monkeypatch, o
     ) == expected.exact
 
 
+def test_a_guided_block_meets_the_same_calls_at_any_batch_size():
+    """Its draws depend on the answers, so even a batch's rounding must not differ."""
+    calls = {None: [], 3: []}
+    for batch_size, seen in calls.items():
+        model = make_model("masked")
+        model.model.layers[0].register_forward_hook(lambda *call, seen=seen: seen.append(call[2]))
+        log_likelihood(model, random_ids(3, 16), block_size=8, budget=128, batch_size=batch_size)
+    torch.testing.assert_close(*calls.values(), atol=0, rtol=0)
+
+
 def test_two_processes_give_the_result_of_one(tmp_path):
     run_on_two_processes("-m", "tests.likelihood.two_processes", tmp_path)
     expected = two_processes.score()
     for rank in (0, 1):
         found = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert (found["num_tokens"], found["states"]) == (91, expected.states) and not found["exact"]
+        assert (found["num_tokens"], found["states"]) == (321, expected.states) and not found["exact"]
         found_ends = [text[f"log_likelihood_{end}"] for text in found["texts"] for end in ("lower", "upper")]
         assert found_ends == pytest.approx(ends(expected), abs=1e-4)
 

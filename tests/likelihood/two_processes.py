@@ -10,7 +10,7 @@ from accelerate import Accelerator
 from hf_lmtools import log_likelihood
 from tests.models.lmtools.helpers import make_model, random_ids
 
-TEXTS = [random_ids(length, seed=length).tolist() for length in (70, 1, 20)]
+TEXTS = [random_ids(length, seed=length).tolist() for length in (300, 1, 20)]
 
 
 def score(**options):

@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from itertools import islice
 from typing import Any
 
 import torch
@@ -64,7 +63,8 @@ def log_likelihood(
         stride: how many tokens of a longer text each later window scores; by default half of it.
         mask_token_id: by default the config's or the tokenizer's.
         keep_mask_logit: leaves the mask token in the softmax, as the scorers of LLaDA and Dream do.
-        batch_size: the most rows in a network call. It changes the speed and the memory, not the result.
+        batch_size: the most rows in a network call. It changes the speed and the memory, not the result; guided
+            blocks keep to calls of a fixed size.
         accelerator: shares the work between its processes, each of which must make this same call.
         progress: shows a bar.
     """
@@ -152,7 +152,7 @@ def _score(
     signature: str,
     tokens_in_bar: int,
 ) -> list[Tally]:
-    """Processes take windows in turn, so that nothing is padded or scored twice, and one long text is shared too."""
+    """Each text's tally, over all processes."""
     rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
     if processes > 1 and len(set(gather_object([(signature, corpus.digest())]))) > 1:
         raise ValueError("The processes were given different texts or settings. Pass the whole corpus to each.")
@@ -161,7 +161,7 @@ def _score(
     )
     own: dict[int, Tally] = defaultdict(Tally)
     with tqdm(total=tokens_in_bar // processes, unit=" tokens", disable=bool(rank) or not tokens_in_bar) as bar:
-        for part, tally in score_parts(islice(windows, rank, None, processes), subject, settings, surrogate):
+        for part, tally in score_parts(windows, subject, settings, surrogate, rank, processes):
             own[part.text].add(tally)
             bar.update(part.block.size)
 

@@ -112,11 +112,11 @@ class Subject:
         layout = Layout(block_size, room, stride, aligned=kind == BLOCK_CAUSAL)
         return cls(kind, network, tokenizer, window, layout, before, after, mask_id)
 
-    def denoiser(self) -> Denoiser:
+    def denoiser(self, network: Network) -> Denoiser:
         assert self.mask_id is not None
         if self.kind == BLOCK_CAUSAL:
-            return BlockCausal(self.network, self.mask_id, self.network.model.config.block_size)
-        return FullAttention(self.network, self.mask_id, (self.before, self.after))
+            return BlockCausal(network, self.mask_id, network.model.config.block_size)
+        return FullAttention(network, self.mask_id, (self.before, self.after))
 
     def encode(self, texts: Sequence[Any], prompts: Sequence[Any]) -> list[Text]:
         """A token that spans the end of a prompt would belong to both, so such a pair is tokenised apart."""

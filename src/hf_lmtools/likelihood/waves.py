@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from .windows import Block, Window
 
 MAX_ENTRIES = 2**22  # of the answers that a wave holds
 MAX_CACHED_TOKENS, MAX_UNCACHED_TOKENS = 2**14, 2**18  # of its windows, padded to the longest
+GUIDED_BLOCKS = 32
 FIXED_STATES = ("all_states", "left_to_right", "pseudo")
 """Estimators that ask the same of every block, so that one run serves all blocks of a size."""
 
@@ -27,43 +29,80 @@ class Part(NamedTuple):
     block: Block
 
 
+class Wave:
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.windows: list[Window] = []
+        self.entries = self.longest = 0
+
+    def add(self, part: Part, states: int) -> None:
+        if not self.windows or self.windows[-1] is not part.block.window:
+            self.windows.append(part.block.window)
+            self.longest = max(self.longest, part.block.window.stop - part.block.window.start)
+        self.parts.append(part)
+        self.entries += part.block.size * states
+
+    def is_full(self, most_tokens: int) -> bool:
+        block = self.parts[-1].block
+        has_enough_windows = block.stop == block.window.stop and len(self.windows) * self.longest >= most_tokens
+        return self.entries >= MAX_ENTRIES or has_enough_windows
+
+
 def score_parts(
-    windows: Iterable[tuple[int, Window]], subject: Subject, settings: Settings, surrogate: Subject | None
+    windows: Iterable[tuple[int, Window]],
+    subject: Subject,
+    settings: Settings,
+    surrogate: Subject | None,
+    rank: int,
+    processes: int,
 ) -> Iterator[tuple[Part, Tally]]:
-    for wave in _waves(windows, subject, settings):
-        distinct = list({id(part.block.window): part.block.window for part in wave}.values())
+    """Scores this process's share."""
+    for wave, is_guided in _waves(windows, subject, settings, rank, processes):
         if subject.kind == CAUSAL:
-            values = token_log_probabilities(subject.network, subject.before, distinct)
-            yield from zip(wave, (Tally.exact(float(each.sum()), 1) for each in values), strict=True)
+            values = token_log_probabilities(subject.network, subject.before, wave.windows)
+            yield from zip(wave.parts, (Tally.exact(float(each.sum()), 1) for each in values), strict=True)
             continue
-        denoiser = subject.denoiser()
-        denoiser.prepare(distinct)
-        log_psis = [None] * len(wave) if surrogate is None else _causal_surrogates(surrogate, wave, distinct)
-        yield from _run(denoiser, list(_estimators(wave, settings, log_psis)))
+        denoiser = subject.denoiser(subject.network.with_fixed_calls() if is_guided else subject.network)
+        denoiser.prepare(wave.windows)
+        log_psis = [None] * len(wave.parts) if surrogate is None else _causal_surrogates(surrogate, wave)
+        yield from _run(denoiser, list(_estimators(wave.parts, settings, log_psis)))
 
 
-def _waves(windows: Iterable[tuple[int, Window]], subject: Subject, settings: Settings) -> Iterator[list[Part]]:
-    wave, entries, count, longest = list[Part](), 0, 0, 0
+def _waves(
+    windows: Iterable[tuple[int, Window]], subject: Subject, settings: Settings, rank: int, processes: int
+) -> Iterator[tuple[Wave, bool]]:
+    """Processes take turns, so nothing is padded or scored twice, and one long text is shared too.
+
+    A guided block's draws depend on the network's answers, so that another rounding can change its estimate by its
+    whole error. Such blocks go in waves of their own, which are the same for any batch size and number of processes.
+    """
     is_causal = subject.kind == CAUSAL
     most_tokens = MAX_CACHED_TOKENS if subject.kind == BLOCK_CAUSAL else MAX_UNCACHED_TOKENS
-    for text, window in windows:
+    plain, guided_wave, guided_turns = Wave(), Wave(), cycle(range(processes))
+    for (text, window), turn in zip(windows, cycle(range(processes))):
         for block in [Block(window, window.first, window.stop)] if is_causal else subject.layout.blocks(window):
-            if not wave or wave[-1].block.window is not window:
-                count, longest = count + 1, max(longest, window.stop - window.start)
-            entries += block.size * (1 if is_causal else settings.most_states(block.size))
-            wave.append(Part(text, block))
-            if entries >= MAX_ENTRIES or (block.stop == window.stop and count * longest >= most_tokens):
-                yield wave
-                wave, entries, count, longest = [], 0, 0, 0
-    if wave:
-        yield wave
+            if not is_causal and settings.estimator_for(block.size) == "guided":
+                guided_wave.add(Part(text, block), settings.budget)
+                if len(guided_wave.parts) == GUIDED_BLOCKS or guided_wave.is_full(most_tokens):
+                    if next(guided_turns) == rank:
+                        yield guided_wave, True
+                    guided_wave = Wave()
+            elif turn == rank:
+                plain.add(Part(text, block), 1 if is_causal else settings.most_states(block.size))
+                if plain.is_full(most_tokens):
+                    yield plain, False
+                    plain = Wave()
+    if guided_wave.parts and next(guided_turns) == rank:
+        yield guided_wave, True
+    if plain.parts:
+        yield plain, False
 
 
 def _estimators(
-    wave: list[Part], settings: Settings, log_psis: Sequence[float | None]
+    parts: list[Part], settings: Settings, log_psis: Sequence[float | None]
 ) -> Iterator[tuple[list[Part], Asking[list[Tally]]]]:
     steps, budget, together = settings.steps, settings.budget, defaultdict(list)
-    for part, log_psi in zip(wave, log_psis, strict=True):
+    for part, log_psi in zip(parts, log_psis, strict=True):
         size = part.block.size
         if (name := settings.estimator_for(size)) in FIXED_STATES:
             together[name, size].append(part)
@@ -78,11 +117,11 @@ def _estimators(
             yield [part], orders.as_in_the_paper(size, steps, budget, random, log_psi)
         else:
             yield [part], exact.by_rule(size, steps, name)
-    for (name, size), parts in together.items():
+    for (name, size), alike in together.items():
         if name == "all_states":
-            yield parts, exact.from_all_states(size, steps)
+            yield alike, exact.from_all_states(size, steps)
         else:
-            yield parts, exact.pseudo_log_likelihood(size) if name == "pseudo" else exact.by_rule(size, steps, name)
+            yield alike, exact.pseudo_log_likelihood(size) if name == "pseudo" else exact.by_rule(size, steps, name)
 
 
 def _run(denoiser: Denoiser, jobs: list[tuple[list[Part], Asking[list[Tally]]]]) -> Iterator[tuple[Part, Tally]]:
@@ -99,11 +138,14 @@ def _run(denoiser: Denoiser, jobs: list[tuple[list[Part], Asking[list[Tally]]]])
                 yield from zip(parts, finished.value, strict=True)
 
 
-def _causal_surrogates(surrogate: Subject, wave: list[Part], windows: list[Window]) -> list[float]:
+def _causal_surrogates(surrogate: Subject, wave: Wave) -> list[float]:
     """The causal model's log-likelihood of each block, given the text before it."""
+    windows = wave.windows
     texts = [surrogate.text_of(ids[start:first], ids[first:stop]) for ids, start, first, stop in windows]
     own_windows = [own for text in texts for own in surrogate.layout.windows(text)]
     values = np.concatenate(token_log_probabilities(surrogate.network, surrogate.before, own_windows))
     ends = np.cumsum([window.stop - window.first for window in windows])
     offsets = {id(window): end - window.stop for window, end in zip(windows, ends, strict=True)}
-    return [float(values[offsets[id(window)] + np.arange(first, stop)].sum()) for _, (window, first, stop) in wave]
+    return [
+        float(values[offsets[id(window)] + np.arange(first, stop)].sum()) for _, (window, first, stop) in wave.parts
+    ]
