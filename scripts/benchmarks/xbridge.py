@@ -1,12 +1,13 @@
 """Training and generating with a bridge: Llama-3-8B's and NLLB-1.3B's shapes on a GPU, small ones on a CPU."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import padded_bridge
 import torch
 from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, LlamaConfig, M2M100Config
@@ -18,7 +19,7 @@ from hf_lmtools.nn.ragged import pad_ids
 
 # Median tokens of source, prompt and answer, and the sigma of a row's log-normal size.
 WORKLOADS = {"sentences": (24, 0, 20, 0.6), "problems": (70, 110, 160, 0.35)}
-NEW_TOKENS, STEPS = (128, 12) if ON_GPU else (16, 2)
+NEW_TOKENS, STEPS = (128, 12) if ON_GPU else (64, 2)
 LLM = (128_256, 4096, 14_336, 32, 32, 8) if ON_GPU else (49_152, 576, 1536, 30, 9, 3)
 TRANSLATOR = (256_206, 1024, 8192, 24, 16) if ON_GPU else (8000, 256, 1024, 3, 4)
 
@@ -83,7 +84,9 @@ def prepared(stage: int, compile: bool) -> Any:
     return bridge().set_stage(stage)
 
 
-def train(stage: int, workload: str, size: int, epochs: int = 1, compile: bool = ON_GPU) -> Measurement:
+def train(
+    stage: int, workload: str, size: int, epochs: int = 1, compile: bool = ON_GPU, padded: bool = False
+) -> Measurement:
     model, batches = prepared(stage, compile).train(), list(map(on_device, shuffled_batches(workload, size)))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-5, fused=True)
 
@@ -91,11 +94,11 @@ def train(stage: int, workload: str, size: int, epochs: int = 1, compile: bool =
         if epochs > 1:
             batches = [batch | {"llm_states": model.answer_states(**batch)} for batch in batches]
         for batch in batches * epochs:
-            model(**batch).loss.backward()
+            (padded_bridge.loss(model, batch) if padded else model(**batch).loss).backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    watch = timed(partial(run, batches[-2:]), partial(run, batches))
+    watch = timed(partial(run, batches[-2:] if ON_GPU else [make_batch([[3] * 4] * 2)]), partial(run, batches))
     return watch.measurement(epochs * size * STEPS / watch.seconds, "examples/s")
 
 
@@ -109,27 +112,39 @@ def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
     return watch.measurement(size * STEPS / watch.seconds, "examples/s")
 
 
-def generate(size: int, languages: int, compile: bool = ON_GPU) -> Measurement:
+def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = False) -> Measurement:
     model, batch = prepared(1, compile).eval(), on_device(make_batch(draw_lengths(size, "problems"), languages))
     decoder = {"max_new_tokens": NEW_TOKENS, "eos_token_id": TRANSLATOR[0]}  # past the vocabulary: no text ends early
 
     def work() -> None:
-        assert model.generate(**batch, max_new_tokens=NEW_TOKENS, decoder_kwargs=decoder).shape[1] == NEW_TOKENS + 2
+        if padded:
+            ids = padded_bridge.generate(model, batch, NEW_TOKENS, decoder)
+        else:
+            ids = model.generate(**batch, max_new_tokens=NEW_TOKENS, decoder_kwargs=decoder)
+        assert ids.shape == (size * languages, NEW_TOKENS + 2)
 
     watch = timed(work, work)
     return watch.measurement(watch.seconds, "s")
 
 
+def plainly(case: Callable[..., Measurement]) -> Measurement:
+    with padded_bridge.stock_attention(bridge()):
+        return case(compile=False, padded=True)
+
+
 def cases() -> Iterator[Case]:
-    runs = [(1, "sentences", 32), (1, "sentences", 192), (2, "problems", 8), (2, "problems", 24)]
-    runs += [(3, "problems", 8), (3, "problems", 48)]
-    for stage, workload, size in runs if ON_GPU else runs[::2]:
-        yield f"stage {stage}, {workload}, batch {size}", partial(train, stage, workload, size)
+    runs = ((1, "sentences", 32), (2, "problems", 8), (3, "problems", 8))
+    compared = {f"stage {stage}, {name}, batch {size}": partial(train, stage, name, size) for stage, name, size in runs}
+    for size, languages in ((1, 1), (12, 1), (12, 4)):
+        compared[f"generate, batch {size}, {languages} language(s)"] = partial(generate, size, languages)
+    for name, case in compared.items():
+        yield f"{name}, padded", partial(plainly, case)
+        yield name, case
+    yield "stage 1, sentences, batch 32, XBridgeTrainer", partial(train_with_trainer, 1, "sentences", 32)
     size = 48 if ON_GPU else 8
     yield f"stage 3, problems, batch {size}, three epochs", partial(train, 3, "problems", size, epochs=3)
-    yield "stage 1, sentences, batch 32, XBridgeTrainer", partial(train_with_trainer, 1, "sentences", 32)
-    for size, languages in ((1, 1), (12, 1), (12, 4)):
-        yield f"generate, batch {size}, {languages} language(s)", partial(generate, size, languages)
     if ON_GPU:
+        for stage, name, size in ((1, "sentences", 192), (2, "problems", 24), (3, "problems", 48)):
+            yield f"stage {stage}, {name}, batch {size}", partial(train, stage, name, size)
         yield "stage 1, sentences, batch 32, uncompiled", partial(train, 1, "sentences", 32, compile=False)
         yield "generate, batch 1, uncompiled", partial(generate, 1, 1, compile=False)

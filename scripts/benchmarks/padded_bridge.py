@@ -1,0 +1,61 @@
+"""The baseline: a bridge's weights run the plain way, on padded rows with stock attention, logits and `generate`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from transformers.modeling_outputs import BaseModelOutput
+
+from hf_lmtools.models.xbridge.stages import STAGES
+from hf_lmtools.models.xbridge.transport import transport_cost
+from hf_lmtools.nn.attention import attention_for_any_shape
+
+
+@contextmanager
+def stock_attention(model: Any) -> Iterator[None]:
+    own = {backbone: backbone.config._attn_implementation for _, backbone in model.named_backbones()}
+    for backbone in own:
+        backbone.set_attn_implementation("sdpa")
+    with attention_for_any_shape():
+        yield
+    for backbone, name in own.items():
+        backbone.set_attn_implementation(name)
+
+
+def loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    stage, labels = STAGES[model.config.stage], batch["labels"]
+    is_answer, answer, total = labels != -100, labels.clamp(min=0), torch.zeros((), device=labels.device)
+    with torch.set_grad_enabled(stage.encoder_side):
+        embeds = model.embed(torch.cat([batch["prompt_ids"], answer], 1), batch["input_ids"], batch["attention_mask"])
+        mask = torch.cat([batch["prompt_attention_mask"], is_answer], 1)
+        inputs = {"inputs_embeds": embeds, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        output = model.llm(**inputs, output_hidden_states=True, use_cache=False)
+    predicting = slice(-labels.shape[1] - 1, -1)
+    if stage.encoder_side:
+        total = total + F.cross_entropy(output.logits[:, predicting].flatten(0, 1).float(), labels.flatten())
+    if stage.decoder_side:
+        with model.autocast():
+            memory = model.map_states(output.hidden_states[-2][:, predicting], answer)
+            inputs = {"encoder_outputs": (memory,), "attention_mask": is_answer, "labels": batch["target_ids"]}
+            total = total + model.decoder.model(**inputs, use_cache=False).loss
+        english_mask = batch["english_attention_mask"]
+        english = model.encode(batch["english_ids"], english_mask)
+        total = total + 6 * transport_cost(english, english_mask.bool(), memory, is_answer).mean()
+    return total
+
+
+@torch.no_grad()
+def generate(model: Any, batch: dict[str, torch.Tensor], max_new_tokens: int, decoder: dict[str, Any]) -> torch.Tensor:
+    embeds = model.embed(batch["prompt_ids"], batch["input_ids"], batch["attention_mask"])
+    options = {"max_new_tokens": max_new_tokens, "output_hidden_states": True, "return_dict_in_generate": True}
+    english = model.llm.generate(inputs_embeds=embeds, attention_mask=batch["prompt_attention_mask"], **options)
+    with model.autocast():
+        states = torch.stack([layers[-2][:, -1] for layers in english.hidden_states], dim=1)
+        memory = model.map_states(states, english.sequences)
+        starts = F.pad(batch["tgt_lang_ids"], (1, 0), value=model.translator.config.eos_token_id).unbind(1)
+        write = model.decoder.model.generate
+        return torch.cat(
+            [write(encoder_outputs=BaseModelOutput(memory), decoder_input_ids=ids, **decoder) for ids in starts]
+        )
