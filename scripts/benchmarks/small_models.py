@@ -49,7 +49,6 @@ def train(make_model: Any, stock: bool = False, packed: bool = False, **options:
             return Trainer(model, TrainingArguments(**shared, bf16=fast_dtype() == torch.bfloat16), None, rows(packed))
         return LMTrainer(model, LMTrainingArguments(**shared), None, rows(packed))
 
-    torch.compiler.reset()
     watch = timed_training(make_trainer, WARM_UP_STEPS, STEPS)
     return watch.measurement(STEPS * ROWS * LENGTH / watch.seconds, "tokens/s")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 from transformers import Trainer, TrainerCallback
 
 from hf_lmtools.nn.precision import default_device
@@ -59,11 +60,13 @@ class Stopwatch:
 
 
 def timed(warm_up: Callable[[], object], work: Callable[[], object]) -> Stopwatch:
-    watch = Stopwatch()
+    """A run in which a new shape had to be compiled counts as warm-up too."""
+    watch, graphs = Stopwatch(), None
     warm_up()
-    watch.warmed_up()
-    work()
-    watch.stop()
+    while graphs != (graphs := counters["stats"]["unique_graphs"]):
+        watch.warmed_up()
+        work()
+        watch.stop()
     return watch
 
 

@@ -19,7 +19,7 @@ from hf_lmtools.nn.ragged import pad_ids
 
 # Median tokens of source, prompt and answer, and the sigma of a row's log-normal size.
 WORKLOADS = {"sentences": (24, 0, 20, 0.6), "problems": (70, 110, 160, 0.35)}
-NEW_TOKENS, STEPS = (128, 12) if ON_GPU else (64, 2)
+NEW_TOKENS, STEPS = (128, 8) if ON_GPU else (64, 2)
 LLM = (128_256, 4096, 14_336, 32, 32, 8) if ON_GPU else (49_152, 576, 1536, 30, 9, 3)
 TRANSLATOR = (256_206, 1024, 8192, 24, 16) if ON_GPU else (8000, 256, 1024, 3, 4)
 
@@ -144,7 +144,7 @@ def cases() -> Iterator[Case]:
     size = 48 if ON_GPU else 8
     yield f"stage 3, problems, batch {size}, three epochs", partial(train, 3, "problems", size, epochs=3)
     if ON_GPU:
-        for stage, name, size in ((1, "sentences", 192), (2, "problems", 24), (3, "problems", 48)):
+        for stage, name, size in ((1, "sentences", 160), (2, "problems", 24), (3, "problems", 48)):
             yield f"stage {stage}, {name}, batch {size}", partial(train, stage, name, size)
         yield "stage 1, sentences, batch 32, uncompiled", partial(train, 1, "sentences", 32, compile=False)
         yield "generate, batch 1, uncompiled", partial(generate, 1, 1, compile=False)

@@ -16,7 +16,6 @@ IGNORE_INDEX = -100
 # Rows of logits at a time: enough to keep a GPU's matrix units busy, few enough to stay near a CPU's caches.
 CPU_CHUNK_ROWS = 256
 GPU_CHUNK_ROWS = 1024
-COMPILED_GPU_CHUNK_ROWS = 4096  # no fp32 copy of the logits is made, so more of them fit
 
 
 @torch.compiler.disable  # a whole model's graph cannot hold a gradient taken in the forward pass
@@ -41,8 +40,7 @@ def chunked_cross_entropy(
         weights: `(rows,)`, a factor for each row's loss.
         compile: fuses the passes over the logits.
     """
-    gpu_rows = COMPILED_GPU_CHUNK_ROWS if compile else GPU_CHUNK_ROWS
-    chunk_rows = chunk_rows or (CPU_CHUNK_ROWS if hidden.is_cpu else gpu_rows)
+    chunk_rows = chunk_rows or (CPU_CHUNK_ROWS if hidden.is_cpu else GPU_CHUNK_ROWS)
     weights = torch.ones_like(targets, dtype=torch.float32) if weights is None else weights
     chunk_loss = compiled(_chunk_loss) if compile else _chunk_loss
     chunks = zip(targets.split(chunk_rows), weights.split(chunk_rows), strict=True)
@@ -64,7 +62,7 @@ class _GradientInForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chunk_losses: list[Head], chunk_rows: int, hidden: Tensor, *parameters: Tensor) -> Tensor:
         losses, hidden_gradients = [], []
-        totals = [torch.zeros_like(parameter) for parameter in parameters]
+        totals = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in parameters]
         for chunk_loss, states in zip(chunk_losses, hidden.split(chunk_rows), strict=True):
             with torch.enable_grad():
                 states = states.detach().requires_grad_()

@@ -113,7 +113,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         embeds = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if use_cache and cache is None and self.config.attention_block_size:
             cache = DynamicCache(config=self.config)
-        is_one_document = attention_mask is None and position_ids is None and places is None
+        is_one_document = attention_mask is None and position_ids is None
         places = places or locate(embeds, attention_mask, position_ids, _cached_length(cache))
 
         trains = self.training and cache is None
@@ -167,10 +167,12 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if slots != length:
             keys = locate_keys(places, given, _cached_length(cache), slots)
             return additive_mask(dense_mask(places, keys, block_size), hidden.dtype), False
-        if block_size in (1, None) and (is_one_document or _is_one_document(places)):
-            return None, block_size == 1
         head_width = self.config.hidden_size // self.config.num_attention_heads
-        if self.ran_compiled and hidden.is_cuda and head_width >= MIN_FLEX_HEAD_WIDTH:
+        has_flex = self.ran_compiled and hidden.is_cuda and head_width >= MIN_FLEX_HEAD_WIDTH
+        # Looking at the rows waits for the GPU, which costs more than FlexAttention does.
+        if block_size in (1, None) and (is_one_document or (not has_flex and _is_one_document(places))):
+            return None, block_size == 1
+        if has_flex:
             return sparse_mask(places, block_size), False
         return additive_mask(dense_mask(places, places, block_size), hidden.dtype), False
 

@@ -36,13 +36,7 @@ class Head(nn.Linear):
             self.correction_up = nn.Parameter(F.pad(up.data, (0, 0, 0, len(weight) - len(up))), up.requires_grad)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        table, bias = self.weight, None
-        # A GPU's matrix units run at a fraction of their speed on 50,257 columns, and compiled, the padding is free.
-        if hidden.is_cuda and torch.compiler.is_compiling() and self.training:
-            table = F.pad(table, (0, 0, 0, -len(table) % ALIGNED_VOCABULARY))
-        if self.barred_id is not None:
-            bias = (torch.arange(len(table), device=table.device) == self.barred_id).to(table.dtype) * BARRED_LOGIT
-        logits = F.linear(hidden, table, bias)[..., : self.out_features]
+        logits = F.linear(hidden, self.weight, self._bias(self.weight))
         if self.correction_up is None or self.correction_down is None:
             return logits
         return logits + F.linear(F.linear(hidden, self.correction_down), self.correction_up)
@@ -52,3 +46,18 @@ class Head(nn.Linear):
         if self.correction_up is None or self.correction_down is None:
             return self.weight
         return self.weight + self.correction_up @ self.correction_down
+
+    def aligned(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The head as one matrix and a bias, filled up with tokens that are never predicted.
+
+        A GPU runs at a fraction of its speed on 50,257 columns. A loss makes this once, and uses it for every chunk.
+        """
+        table = F.pad(self.rows().to(dtype), (0, 0, 0, -self.out_features % ALIGNED_VOCABULARY))
+        return table, self._bias(table)
+
+    def _bias(self, table: Tensor) -> Tensor | None:
+        if self.barred_id is None and len(table) == self.out_features:
+            return None
+        ids = torch.arange(len(table), device=table.device)
+        is_barred = (ids >= self.out_features) | (ids == (-1 if self.barred_id is None else self.barred_id))
+        return is_barred.to(table.dtype) * BARRED_LOGIT

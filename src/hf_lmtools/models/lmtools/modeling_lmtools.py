@@ -1,5 +1,6 @@
 """The task classes. Each picks an attention pattern and its targets; the backbone and the loss are shared."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from .generation_lmtools import BlockSampling
 from .heads import Head
 from .masks import Places, locate
 from .noising import diffusion_weights, masking_weights
+
+COMPILED_GPU_LOGITS = 420_000_000  # at once: with no fp32 copy of them, under a GiB
 
 Scored = tuple[BaseModelOutputWithPast, Tensor, Tensor | None]
 """The backbone's output, each position's target or -100, and the targets' weights if they differ."""
@@ -116,8 +119,13 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
             picked = (targets != IGNORE_INDEX).nonzero()[:, 0]
             hidden, targets = hidden.index_select(0, picked), targets[picked]
             weights = None if weights is None else weights.flatten()[picked]
-        head = self.lm_head
-        return chunked_cross_entropy(head, hidden, targets, head.parameters(), weights=weights, compile=compile)
+        head: Any = self.lm_head
+        parameters, rows = list(head.parameters()), None
+        if compile and isinstance(head, Head):  # an adapter around the head must run itself
+            table, bias = head.aligned(hidden.dtype)
+            rows = max(COMPILED_GPU_LOGITS // len(table) // 1024, 1) * 1024 if hidden.is_cuda else None
+            head, parameters = partial(F.linear, weight=table, bias=bias), [table]
+        return chunked_cross_entropy(head, hidden, targets, parameters, rows, weights=weights, compile=compile)
 
     def _hide(self, inputs: dict[str, Any], weights: Tensor) -> dict[str, Any]:
         """The inputs with the mask token wherever there is a weight."""
@@ -174,10 +182,11 @@ class LMToolsForBlockDiffusion(LMToolsWithHead, BlockSampling):
                 "tokens as both, as `DataCollatorForLanguageModeling(tokenizer, mlm=False)` does."
             )
         weights = diffusion_weights(is_target, places, self.config.block_size)
-        noisy = self._hide(inputs, weights) | {"attention_mask": None, "use_cache": False}
+        noisy = self._hide(inputs, weights) | {"use_cache": False}
         if self.config.block_size is not None:  # one block has no earlier ones, and needs no clean copy
             noisy |= {name: torch.cat([noisy[name], inputs[name]], dim=1)}
-            noisy |= {"places": places.as_noisy_copy().followed_by(places)}
+            both = places.as_noisy_copy().followed_by(places)
+            noisy |= {"places": both, "position_ids": both.position}
         output, length = self.model(**noisy), targets.shape[1]
         output.last_hidden_state = output.last_hidden_state[:, :length]
         if output.hidden_states:

@@ -26,15 +26,16 @@ def sinusoidal_rotation(offset: int, width: int, dtype: torch.dtype = torch.floa
 
 
 def rotary_factors(positions: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and sines `(batch, seq, 1, head_width / 2)` for `rotate`."""
-    angles = _angles(positions, head_width)[:, :, None]
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    """The cosines and the signed sines for `rotate`, which broadcast to `(batch, seq, heads, 2, head_width / 2)`."""
+    angles = _angles(positions, head_width)[:, :, None, None]
+    sin = angles.sin().to(dtype)
+    return angles.cos().to(dtype), torch.cat([-sin, sin], dim=-2)
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turns feature `i` of a head's first half together with feature `i` of its second."""
-    first, second = states.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    halves = states.unflatten(-1, (2, -1))
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2)
 
 
 def check_learned_positions(length: int, limit: int) -> None:

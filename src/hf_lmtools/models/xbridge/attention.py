@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -75,6 +76,16 @@ def packed_attention(
     if is_ours and is_plain and matmuls_are_faster(key):
         output, _ = matmul_attention(query, key, value, attention_mask, is_causal, kwargs.get("scaling"))
         output = output.transpose(1, 2).contiguous()
+    elif (
+        is_plain
+        and packing is None
+        and query.shape[2] == 1
+        and (attention_mask is None or attention_mask.shape[1] == 1)
+    ):
+        # Heads that share keys become rows of one query. Compiled, the stock function copies the keys for each head.
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+        output = F.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=kwargs.get("scaling"))
+        output = output.reshape(len(query), 1, query.shape[1], -1)
     else:
         output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     return output if packing is None else packing.pack(output), None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...nn.compiling import compiled
@@ -16,7 +17,10 @@ def with_stack(model: Module, path: str, stack: Callable[[Tensor], Tensor]) -> M
 
 
 def encode_packed(encoder: Any, input_ids: Tensor, mask: Tensor, compile: bool) -> Tensor:
-    return _run_packed(encoder, input_ids, Packing.of_mask(mask.bool(), is_causal=False), compile)
+    packing = Packing.of_mask(mask.bool(), is_causal=False)
+    # A frozen encoder is then compiled once, and not once more with gradients on.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in encoder.parameters())):
+        return _run_packed(encoder, input_ids, packing, compile)
 
 
 def decode_packed(
@@ -32,6 +36,8 @@ def _run_packed(model: Any, input_ids: Tensor, packing: Packing, compile: bool, 
 
     def stack(hidden: Tensor) -> Tensor:
         hidden = packing.pack(hidden)
+        if compile and inputs and torch.is_grad_enabled():
+            hidden.requires_grad_()  # as it is for the decoder's later layers, so that one graph serves the first too
         for layer in model.layers:
             hidden = run(layer, hidden, packing, inputs)
         return packing.unpack(hidden)

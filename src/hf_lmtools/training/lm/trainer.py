@@ -36,6 +36,8 @@ class LMTrainingArguments(TrainingArguments):
             device = torch.device("cpu") if self.use_cpu else None
             self.bf16 = not self.fp16 and fast_dtype(device) == torch.bfloat16
             self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()  # or bf16 is refused
+        # Copying a batch must not wait for the GPU, or the next step's kernels cannot be queued during this one.
+        self.accelerator_config: Any = self.accelerator_config or {"non_blocking": True}
         super().__post_init__()
         if self.device.type == "cpu":
             self.dataloader_pin_memory = False
