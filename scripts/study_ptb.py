@@ -42,9 +42,11 @@ from hf_lmtools import (
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "configs/lm/ptb.yaml").read_text())
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "eval_strategy": "no"}
 
-GPT2_EPOCHS, RACE = 2, {"epochs": 2 / 3, "batch_size": 32, "model": {"dropout": 0.0}}
-GPT2_GRID = {"batch_size": (16, 32), "learning_rate": (5e-4, 1e-3, 2e-3, 4e-3), "dropout": (0.0, 0.1)}
-GPT2_BEST = {"batch_size": 32, "learning_rate": 2e-3, "dropout": 0.0}
+GPT2_EPOCHS, RACE = 2, {"epochs": 2 / 3, "model": {"dropout": 0.0}}
+GPT2_BEST = {"batch_size": 32, "learning_rate": 2e-3}
+GPT2_TRIALS = [
+    GPT2_BEST | change for change in ({}, {"learning_rate": 1e-3}, {"learning_rate": 4e-3}, {"batch_size": 16})
+]
 
 RATES = (3e-3, 6e-3, 1.2e-2)
 SEEDS, STRETCHES = (0, 1, 2), (1, 2, 4)
@@ -100,8 +102,7 @@ def run_gpt2(ptb: Path, settings: dict[str, Any]) -> dict[str, Any]:
     shared = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
     config = transformers.GPT2Config(
         **{name: getattr(shape, name) for name in (*shared, "bos_token_id", "eos_token_id")},
-        **dict.fromkeys(("resid_pdrop", "embd_pdrop"), settings["dropout"]),
-        attn_pdrop=0.0,
+        **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
         activation_function="gelu_pytorch_tanh",  # the same function as the default, in one kernel
         attn_implementation="sdpa" if torch.cuda.is_available() else "eager",  # the faster on each
     )
@@ -110,7 +111,7 @@ def run_gpt2(ptb: Path, settings: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         options = {"learning_rate": settings["learning_rate"], "per_device_train_batch_size": settings["batch_size"]}
         options |= {"num_train_epochs": 1, "warmup_steps": 0.1, "train_sampling_strategy": "sequential"}
-        args = LMTrainingArguments(folder, weight_decay=settings.get("weight_decay", 0.1), **options, **QUIET)
+        args = LMTrainingArguments(folder, **options, **QUIET)
         seconds = transformers.Trainer(model, args, None, rows).train().metrics["train_runtime"]
     scores = {"training seconds": seconds, "validation": math.exp(loss_per_token(model, validation))}
     return settings | {"parameters": model.num_parameters(), **scores}
@@ -193,8 +194,7 @@ def main(argv: list[str] | None = None) -> None:
             {"model": "ours"} | run_ours(args.ptb, RACE, test=False),
         ]
     elif args.study == "tune":
-        grid = [dict(zip(GPT2_GRID, values, strict=True)) for values in product(*GPT2_GRID.values())]
-        runs = run_all(partial(run_gpt2, args.ptb), grid, args.workers)
+        runs = run_all(partial(run_gpt2, args.ptb), GPT2_TRIALS, args.workers)
     elif args.study == "optimisers":
         runs = run_all(partial(run_optimiser, args.ptb, args.size), product((True, False), RATES), args.workers)
     else:

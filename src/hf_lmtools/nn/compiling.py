@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._triton import has_triton
 
-# About a minute of uncompiled work on an H100. Compiling saves a third of that, and takes about as long.
+# One to two minutes of uncompiled work on an H100. Compiling takes from 20 seconds to a minute.
 BREAK_EVEN_FLOPS = 2e16
 MAX_GRAPHS_A_FUNCTION = 32  # one function serves several models, with and without gradients
 
@@ -16,7 +16,7 @@ class Compiling:
     """Decides whether a model's layers run compiled.
 
     A trainer that knows the job's size says so at the start. Otherwise compiling begins once the work done would have
-    paid for it, which never costs more than twice the better choice.
+    paid for it.
 
     Attributes:
         enabled: `True` or `False` settles the matter; `None` leaves it to the work done.
@@ -26,9 +26,9 @@ class Compiling:
         self.enabled: bool | None = None
         self._flops = 0.0
 
-    def plan(self, flops: float, device: torch.device) -> None:
-        if self.enabled is None:
-            self.enabled = _pays(flops, device)
+    def expect_work(self, flops: float) -> None:
+        if flops >= BREAK_EVEN_FLOPS:
+            self._flops += flops
 
     def add_work(self, flops: float) -> None:
         if not torch.compiler.is_compiling():
@@ -37,11 +37,9 @@ class Compiling:
     def is_on(self, device: torch.device) -> bool:
         if torch.compiler.is_compiling():  # the caller compiles the whole model
             return False
-        return _pays(self._flops, device) if self.enabled is None else self.enabled
-
-
-def _pays(flops: float, device: torch.device) -> bool:
-    return device.type == "cuda" and flops >= BREAK_EVEN_FLOPS and has_triton()
+        if self.enabled is not None:
+            return self.enabled
+        return device.type == "cuda" and self._flops >= BREAK_EVEN_FLOPS and has_triton()
 
 
 @functools.cache

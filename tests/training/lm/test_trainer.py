@@ -89,6 +89,14 @@ def test_the_optimiser_equals_torchs_muon_and_adamw():
         assert (weight - expected).norm() < (0.06 if "_proj" in name else 1e-4) * (expected - start[name]).norm()
 
 
+def test_an_overflowed_fp16_step_is_skipped():
+    model, ids, scaler = make_model(), random_ids(2, 9), torch.amp.GradScaler("cpu")
+    before, optimizer = weights(model), MuonAdamW(model)
+    scaler.scale(model(ids, labels=ids).loss * torch.inf).backward()
+    scaler.step(optimizer)
+    assert_close(weights(model), before, atol=0, rtol=0)
+
+
 def test_only_a_long_job_on_a_gpu_is_compiled(monkeypatch):
     monkeypatch.setattr("hf_lmtools.nn.compiling.has_triton", lambda: True)
     gpu, unplanned = torch.device("cuda"), Compiling()
@@ -97,5 +105,5 @@ def test_only_a_long_job_on_a_gpu_is_compiled(monkeypatch):
         assert unplanned.is_on(gpu) == expected and not unplanned.is_on(torch.device("cpu"))
     for share in (0.5, 2):
         planned = Compiling()
-        planned.plan(share * BREAK_EVEN_FLOPS, gpu)
+        planned.expect_work(share * BREAK_EVEN_FLOPS)
         assert planned.is_on(gpu) == (share > 1)

@@ -150,7 +150,7 @@ class LMToolsForMaskedLM(LMToolsWithHead):
     """Predicts hidden tokens from both sides.
 
     Given labels that equal its input, it hides `config.mask_probability` of them by itself. A batch that is masked
-    already, as by `DataCollatorForLanguageModeling`, is scored as it is.
+    already, as by `DataCollatorForLanguageModeling`, is scored as it is, and so is one of `inputs_embeds`.
     """
 
     objective = "masked"

@@ -37,6 +37,7 @@ class MuonAdamW(torch.optim.AdamW):
             {"params": matrices, "muon_momentum": momentum},
         ]
         super().__init__(groups, lr, betas, eps, weight_decay, fused=True)
+        self._step_supports_amp_scaling = False  # or fp16's scaler would leave it to us to skip an overflowed step
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

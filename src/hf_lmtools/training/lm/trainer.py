@@ -66,10 +66,11 @@ class LMTrainer(Trainer):
         return SequentialSampler(rows) if isinstance(rows, ShuffledPasses) else super()._get_train_sampler(rows)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        if (backbone := self._backbone()) is not None and backbone.compiling.enabled is None:
-            backbone.compiling.enabled = self.options.compile_layers
+        if (backbone := self._backbone()) is not None:
+            if self.options.compile_layers is not None:
+                backbone.compiling.enabled = self.options.compile_layers
             batches = (self.state.max_steps - self.state.global_step) * self.args.gradient_accumulation_steps
-            backbone.compiling.plan(batches * backbone.training_flops(_tokens(inputs)), self.args.device)
+            backbone.compiling.expect_work(batches * backbone.training_flops(_tokens(inputs)))
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _backbone(self) -> LMToolsModel | None:
