@@ -4,7 +4,5 @@ vocab_size: 10004
 document: file
 model: {dropout: 0.1}
 sequence_length: 64
-batch_size: 32
 epochs: 3
-learning_rate: 6.0e-3
 weight_decay: 0.5

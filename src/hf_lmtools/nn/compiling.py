@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._triton import has_triton
 
-# One to two minutes of uncompiled work on an H100. Compiling takes from 20 seconds to a minute.
+# One to two minutes of uncompiled work on an H100, where compiling takes 20 to 60 seconds.
 BREAK_EVEN_FLOPS = 2e16
 MAX_GRAPHS_A_FUNCTION = 32  # one function serves several models, with and without gradients
 

@@ -6,11 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 from transformers import DynamicCache
 
 from hf_lmtools import LMToolsForMaskedLM, LMToolsForSequenceClassification
-from hf_lmtools.models.lmtools.masks import locate
+from hf_lmtools.models.lmtools.masks import dense_mask, locate, sparse_mask
 from hf_lmtools.models.lmtools.noising import diffusion_weights
 from hf_lmtools.nn.ragged import pad_ids
 from tests.models.lmtools.helpers import (
@@ -190,6 +191,17 @@ def test_a_4d_mask_replaces_the_pattern(attention):
     masked.set_attn_implementation(attention)
     mask = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril()
     assert_close(masked.model(ids, mask).last_hidden_state, causal.model(ids).last_hidden_state)
+
+
+def test_the_sparse_mask_compiles_for_one_model_after_another():
+    torch.compiler.reset()
+    for block_size, length in ((1, 200), (16, 300), (4, 260), (None, 130)):
+        places = locate(torch.empty(2, length), None, (torch.arange(length) % 150).expand(2, -1))
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            mask = sparse_mask(places, block_size)
+        assert torch.equal(
+            create_mask(mask.mask_mod, 2, 1, length, length, "cpu"), dense_mask(places, places, block_size)
+        )
 
 
 def test_hidden_states_and_attentions_are_reported():

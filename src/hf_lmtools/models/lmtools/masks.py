@@ -1,5 +1,6 @@
 """Who sees whom, in training, sampling and scoring alike."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,10 @@ class Places(NamedTuple):
     def blocks(self, block_size: int | None) -> Tensor:
         return self.position // block_size if block_size else torch.zeros_like(self.position)
 
+    def labels(self, block_size: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """What `sees` goes by."""
+        return self.document, self.blocks(block_size), self.copy
+
     def followed_by(self, other: "Places") -> "Places":
         return Places(*(torch.cat(pair, dim=1) for pair in zip(self, other, strict=True)))
 
@@ -36,12 +41,12 @@ class Places(NamedTuple):
         return self._replace(copy=self.copy + 1)
 
 
-def sees(query: Places, key: Places, block_size: int | None) -> Tensor:
+def sees(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
     """The one rule: within a document, a token sees its own copy of its block, and the clean blocks before it."""
-    query_block, key_block = query.blocks(block_size), key.blocks(block_size)
-    own_block = (key_block == query_block) & (key.copy == query.copy)
-    earlier_block = (key_block < query_block) & (key.copy == CLEAN)
-    return (key.document == query.document) & (own_block | earlier_block)
+    (document, block, copy), (key_document, key_block, key_copy) = query, key
+    own_block = (key_block == block) & (key_copy == copy)
+    earlier_block = (key_block < block) & (key_copy == CLEAN)
+    return (key_document == document) & (own_block | earlier_block)
 
 
 def locate(
@@ -86,17 +91,17 @@ def locate_keys(new: Places, attention_mask: Tensor | None, cached: Tensor | int
 
 def dense_mask(queries: Places, keys: Places, block_size: int | None) -> Tensor:
     """Boolean, `(batch, 1, queries, keys)`."""
-    rows, columns = (field[:, None, :, None] for field in queries), (field[:, None, None] for field in keys)
-    return sees(Places(*rows), Places(*columns), block_size)
+    rows = [label[:, None, :, None] for label in queries.labels(block_size)]
+    return sees(rows, [label[:, None, None] for label in keys.labels(block_size)])
 
 
 def sparse_mask(places: Places, block_size: int | None) -> BlockMask:
     """The same for FlexAttention, which skips the tiles where nobody sees anybody."""
     batch, length = places.position.shape
-    fields = [field.int().contiguous() for field in places]
+    # `allows` must capture tensors alone: a number that differs between two models breaks its compilation.
+    labels = [label.int().contiguous() for label in places.labels(block_size)]
 
     def allows(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        query_place, key_place = (Places(*(field[row, index] for field in fields)) for index in (query, key))
-        return sees(query_place, key_place, block_size)
+        return sees([label[row, query] for label in labels], [label[row, key] for label in labels])
 
     return compiled(create_block_mask)(allows, batch, None, length, length, device=places.position.device)

@@ -23,7 +23,7 @@ class MuonAdamW(torch.optim.AdamW):
     def __init__(
         self,
         model: nn.Module,
-        lr: float = 3e-3,
+        lr: float = 6e-3,
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-8,

@@ -24,7 +24,7 @@ class LMTrainingArguments(TrainingArguments):
     muon: bool = option(True, "Trains the layers' matrices with Muon. If false, `optim` trains everything.")
     compile_layers: bool | None = option(None, "By default, on a GPU when the run is long enough to earn it back.")
     bf16: bool | None = option(None, "Mixed precision. By default, where the hardware has instructions for it.")
-    learning_rate: float = option(3e-3, "The peak rate, of Muon and AdamW alike.")
+    learning_rate: float = option(6e-3, "The peak rate, of Muon and AdamW alike.")
     weight_decay: float = option(0.1, "Of all weights but the norms' gains.")
     adam_beta2: float = option(0.95, "AdamW's second decay rate.")
     warmup_steps: float = option(0.02, "Steps, or below 1 a share of the run.")
