@@ -64,7 +64,7 @@ def seeded_loss(model, **batch):
     st.lists(st.integers(1, 11), min_size=1, max_size=4),
 )
 def test_padding_and_packing_change_nothing(objective, positions, block_size, lengths):
-    model = make_model(objective, positions, block_size=block_size, mask_probability=0.5)
+    model = make_model(objective, positions, block_size=block_size, mask_probability=0.5).train()
     texts = [random_ids(length, seed=index) for index, length in enumerate(lengths)]
     alone = torch.cat([model(text[None]).logits[0] for text in texts])
     torch.manual_seed(1)
@@ -141,7 +141,11 @@ def test_the_masked_model_hides_15_percent_of_a_clean_batch_and_none_of_a_masked
     output = model(masked, labels=ids.where(hidden, -100))
     assert torch.equal(seen[1], masked)
     assert_close(output.loss, F.cross_entropy(output.logits[hidden], ids[hidden]))
-    assert_close(loss, output.loss * hidden.float().mean() / 0.15)
+    assert_close(loss, output.loss)
+    torch.manual_seed(0)
+    trained_on = model.train()(ids, labels=ids).loss
+    hidden = seen[2] == MASK
+    assert_close(trained_on, model(seen[2], labels=ids.where(hidden, -100)).loss * hidden.float().mean() / 0.15)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

@@ -160,6 +160,8 @@ class LMToolsForMaskedLM(LMToolsWithHead):
         if ids is None or (is_target & (ids != targets)).any():
             return super()._score(inputs, targets, places)
         weights = masking_weights(is_target, self.config.mask_probability)
+        if not self.training:  # a plain mean: how many were hidden by chance should not move a reported figure
+            weights = weights * is_target.sum() / weights.sum().clamp(min=1)
         return self.model(**self._hide(inputs, weights)), targets.where(weights > 0, IGNORE_INDEX), weights
 
 
