@@ -42,7 +42,7 @@ from hf_lmtools import (
 RECIPE = yaml.safe_load((Path(__file__).parents[1] / "configs/lm/ptb.yaml").read_text())
 QUIET = {"disable_tqdm": True, "save_strategy": "no", "eval_strategy": "no"}
 
-GPT2_EPOCHS, RACE = 2, {"epochs": 2 / 3, "model": {"dropout": 0.0}}
+GPT2_EPOCHS, RACE = 2, {"epochs": 1, "model": {"dropout": 0.0}}
 GPT2_BEST = {"batch_size": 32, "learning_rate": 2e-3}
 GPT2_TRIALS = [
     GPT2_BEST | change for change in ({}, {"learning_rate": 1e-3}, {"learning_rate": 4e-3}, {"batch_size": 16})
