@@ -13,19 +13,33 @@ def block(module, states, extra=0):
 
 
 def prompt_embeds(model, batch, row):
-    source = batch["input_ids"][row][batch["attention_mask"][row] == 1][None]
     reader = model.translator.get_encoder() if model.encoder is None else model.encoder
     mapping, embed = model.encoder_mapping, model.llm.get_input_embeddings()
-    mapped = block(mapping.block, reader(input_ids=source).last_hidden_state[0])
+    sentences = numbered(batch["input_ids"][row], batch["attention_mask"][row])
+    mapped = block(mapping.block, torch.cat([reader(input_ids=ids[None]).last_hidden_state[0] for ids in sentences]))
     ids = batch["prompt_ids"][row][batch["prompt_attention_mask"][row] == 1]
-    slots = (ids < 0).nonzero()[:, 0]
-    before = embed(ids[: slots[0]])
-    if mapping.prompt_offsets is not None and (count := min(len(before), len(mapping.prompt_offsets))):
-        offsets = mapping.prompt_offsets[-count:] * 150 * mapping.scale
-        before = torch.cat([before[:-count], before[-count:] + offsets])
-    return torch.cat(
-        [before, mapped * mapping.scale, mapping.boundary[None] * mapping.scale, embed(ids[slots[-1] + 1 :])]
-    )
+    slots = (ids == -1).nonzero()[:, 0]
+    before = list(embed(torch.tensor([each if each >= 0 else -2 - each for each in ids[: slots[0]]])))
+    template = [place for place in range(slots[0]) if ids[place] >= 0]
+    if mapping.prompt_offsets is not None:
+        for place, offset in zip(reversed(template), reversed(mapping.prompt_offsets), strict=False):
+            before[place] = before[place] + offset * 150 * mapping.scale
+    after = embed(ids[slots[-1] + 1 :])
+    return torch.cat([torch.stack(before), mapped * mapping.scale, mapping.boundary[None] * mapping.scale, after])
+
+
+def numbered(ids, numbers):
+    return [ids[numbers == number] for number in range(1, int(numbers.max()) + 1)]
+
+
+def segments(batch, states, answers):
+    """Each segment's row, LLM states and ids, target, and English for the translator."""
+    for row, answer in enumerate(answers):
+        spans = batch["segment_spans"][row].tolist() if "segment_spans" in batch else [(0, len(answer) - 1)]
+        numbers = batch["target_segments"][row] if "segment_spans" in batch else batch["target_ids"][row] != -100
+        english = numbered(batch["english_ids"][row], batch["english_attention_mask"][row])
+        for (start, end), *sides in zip(spans, numbered(batch["target_ids"][row], numbers), english, strict=False):
+            yield row, states[row][start : end + 1], torch.cat([answer[start:end], answer[-1:]]), *sides
 
 
 def llm_pass(model, batch):
@@ -64,15 +78,14 @@ def losses(model, batch):
     translator, mapping = translator_with_trained_cross_attention(model), model.decoder_mapping
     encoder = model.translator.get_encoder()
     target_logits, targets, costs = [], [], []
-    for row, answer in enumerate(answers):
+    for row, seen, answer, target, english_ids in segments(batch, states, answers):
         chosen = 0
         if mapping.token is not None:
             embeds = model.llm.get_input_embeddings()(answer)
             chosen = mapping.token(embeds * torch.rsqrt(embeds.square().mean(-1, keepdim=True) + 1e-6))
-        mapped = block(mapping.second, block(mapping.first, states[row], chosen))
+        mapped = block(mapping.second, block(mapping.first, seen, chosen))
 
         marker = batch["tgt_lang_ids"][row, 0][batch["tgt_lang_mask"][row, 0] == 1]
-        target = batch["target_ids"][row][batch["target_ids"][row] != -100]
         if translator.config.model_type == "t5":
             memory, start = torch.cat([encoder(input_ids=marker[None]).last_hidden_state[0], mapped]), [0]
         else:
@@ -82,7 +95,6 @@ def losses(model, batch):
         target_logits.append(output.logits[0, len(start) - 1 : -1])
         targets.append(target)
 
-        english_ids = batch["english_ids"][row][batch["english_attention_mask"][row] == 1]
         read = torch.cat([marker, english_ids]) if translator.config.model_type == "t5" else english_ids
         english = encoder(input_ids=read[None]).last_hidden_state[0, -len(english_ids) :]
         cost = 1 - F.cosine_similarity(english[:, None], mapped[None], dim=-1)

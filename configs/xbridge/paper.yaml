@@ -4,8 +4,10 @@ llm: meta-llama/Meta-Llama-3-8B
 languages: [bn, de, es, fr, ja, ru, sw, th, zh]
 synthetic_sources: true
 use_chat_template: false
+split_sentences: false
 joint: true
-bridge: {embedding_scale: 1.0, num_prompt_offsets: 0, decoder_reads_tokens: false}
+bridge: {embedding_scale: 1.0, num_prompt_offsets: 0, decoder_reads_tokens: false, default_route: mappings}
+route_rows: 0
 warm_start: {encoder_steps: 0, decoder_steps: 0}
 stage1: {learning_rate: 2.0e-5, batch_size: 128, device_batch_size: 16, epochs: 3}
 stage2: {learning_rate: 2.0e-5, batch_size: 128, device_batch_size: 8, epochs: 3}

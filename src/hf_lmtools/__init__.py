@@ -18,7 +18,11 @@ from .data.corpus import Corpus, TranslationRows, read_corpus
 from .data.documents import read_documents
 from .data.packed_text import PackedText, ShuffledPasses
 from .data.synthesis import complete_corpus
+from .data.task_synthesis import complete_task_rows
+from .data.tasks import read_task_rows
 from .data.tokenization import tokenizer_for
+from .evaluation.suites import Suite
+from .evaluation.systems import evaluate_bridge, read_suites
 from .likelihood import bounds
 from .likelihood.comparison import compare
 from .likelihood.lattice import exact_elbo, exact_log_likelihood
@@ -47,6 +51,7 @@ from .training.lm.run import train_lm
 from .training.lm.trainer import LMTrainer, LMTrainingArguments
 from .training.lm.validation import loss_per_token
 from .training.xbridge.recipe import Phase, Recipe, WarmStart
+from .training.xbridge.routes import choose_routes
 from .training.xbridge.run import train_bridge
 from .training.xbridge.trainer import XBridgeTrainer, XBridgeTrainingArguments
 from .training.xbridge.warm_start import warm_start_encoder
@@ -69,6 +74,7 @@ __all__ = [
     "Phase",
     "Recipe",
     "ShuffledPasses",
+    "Suite",
     "TranslationRows",
     "WarmStart",
     "XBridgeCollator",
@@ -80,9 +86,12 @@ __all__ = [
     "XBridgeTrainingArguments",
     "__version__",
     "bounds",
+    "choose_routes",
     "compare",
     "complete_corpus",
+    "complete_task_rows",
     "count_loss_items",
+    "evaluate_bridge",
     "exact_elbo",
     "exact_log_likelihood",
     "explain_prediction",
@@ -92,6 +101,8 @@ __all__ = [
     "parameters_saved_by_tying",
     "read_corpus",
     "read_documents",
+    "read_suites",
+    "read_task_rows",
     "sinusoidal_positions",
     "sinusoidal_rotation",
     "tie_head",

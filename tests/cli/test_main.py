@@ -12,7 +12,7 @@ from tests.training.helpers import run_on_two_processes
 
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
-BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2"]
+BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2", "--route_rows=0"]
 
 
 def parse(config, *flags):

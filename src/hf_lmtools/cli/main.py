@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import transformers
 from jsonargparse import ArgumentParser
 
-from . import eval_likelihood, generate, quickstart, train_lm, train_xbridge
+from . import eval_likelihood, eval_xbridge, generate, quickstart, train_lm, train_xbridge
 
 COMMANDS = {
     "train.xbridge": train_xbridge,
     "train.lm": train_lm,
     "generate": generate,
     "eval.likelihood": eval_likelihood,
+    "eval.xbridge": eval_xbridge,
     "quickstart": quickstart,
 }
 
@@ -35,6 +36,7 @@ def build_parser() -> ArgumentParser:
     commands.add_subcommand("eval", evaluation, help="score a model")
     scores = evaluation.add_subcommands(dest="kind")
     scores.add_subcommand("likelihood", eval_likelihood.parser(), help="compute or bracket the likelihood of texts")
+    scores.add_subcommand("xbridge", eval_xbridge.parser(), help="hold a bridge against the cascade and the bare LLM")
     return parser
 
 
@@ -43,17 +45,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("hf_lmtools").setLevel(logging.INFO)
     args = build_parser().parse_args(argv)
+    results = sys.stdout.buffer  # in UTF-8 like the input, whatever the locale
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results
             kind = args[args.command].get("kind")
             command = args.command if kind is None else f"{args.command}.{kind}"
             result = COMMANDS[command].run(args[command])
+            for piece in [f"{result}\n"] * bool(result) if isinstance(result, str) else result:
+                results.write(piece.encode())
+                results.flush()
     except (ValueError, OSError) as error:
         print(f"hf-lmtools: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("hf-lmtools: interrupted. The same command resumes a training run.", file=sys.stderr)
         return 130
-    if result:
-        sys.stdout.buffer.write(f"{result}\n".encode())  # UTF-8 like the input, whatever the locale
     return 0

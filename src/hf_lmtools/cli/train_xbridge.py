@@ -12,8 +12,9 @@ from ..training.xbridge.run import train_bridge
 def parser() -> ArgumentParser:
     parser = ArgumentParser(description="Trains a bridge. Flags override the YAML.")
     parser.add_argument("--config", action="config", help="a recipe in YAML, such as configs/xbridge/cpu.yaml")
-    parser.add_argument("--languages", nargs="+", type=str, required=True, help="to train on, besides English: de fr")
-    parser.add_class_arguments(Recipe, skip={"languages"})
+    parser.add_argument("--languages", nargs="+", type=str, default=[], help="to train on, besides English: de fr")
+    parser.add_argument("--unseen_languages", nargs="+", type=str, default=[], help="get a route but no training")
+    parser.add_class_arguments(Recipe, skip={"languages", "unseen_languages"})
     parser.add_argument("--json", action="store_true", help="prints the result as JSON")
     return parser
 

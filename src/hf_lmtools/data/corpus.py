@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..models.xbridge.languages import ENGLISH, is_english, match_code, parse_tag
+from ..text.languages import ENGLISH, as_tag, is_english, match_code, parse_tag, script_of
 from .files import TABLE_SUFFIXES, read_lines, read_table
 
 Row = dict[str, Any]
 ENGLISH_COLUMNS = ("english", "text")
 TASK_COLUMNS = ("source", "src_lang", "english")
-TARGET_COLUMNS = ("target", "tgt_lang")
 
 
 @dataclass
@@ -36,6 +35,12 @@ class Corpus:
             return {language: [texts[index] for index in indices] for language, texts in sides.items()}
 
         return Corpus([self.english[index] for index in indices], pick(self.sources), pick(self.targets))
+
+    def only(self, languages: Sequence[str]) -> "Corpus":
+        sides = (
+            {tag: texts for tag, texts in each.items() if tag in languages} for each in (self.sources, self.targets)
+        )
+        return Corpus(self.english, *sides)
 
     def sample(self, count: int, seed: int) -> "Corpus":
         return self if count >= len(self) else self.select(random.Random(seed).sample(range(len(self)), count))
@@ -77,54 +82,67 @@ def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
     """Reads the English side of `data`, and those of `languages` that it has.
 
     Args:
-        data: the common start of aligned files (`train` for `train.en`, `train.de`), a text file in English, or a
-            table with a column a language: JSONL, CSV, TSV, Parquet or a `datasets.Dataset`.
+        data: the common start of aligned files (`train` for `train.en`, `train.de`), a folder as FLORES has, a text
+            file in English, or a table with a column a language: JSONL, CSV, TSV, Parquet or a `datasets.Dataset`.
         languages: ISO tags or a translator's codes. File endings and column names may be either too.
     """
     if isinstance(data, str | Path) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
         sides = _read_aligned(Path(data), languages)
     else:
         table = read_table(data, _names_english)
-        columns = _match_sides(table.columns, languages, table.name, "column")
+        columns = _with_english(table.columns, languages, table.name, "column")
         sides = {language: table.texts(column) for language, column in columns.items()}
     english = sides.pop(ENGLISH)
     return Corpus(english, sides, dict(sides))
 
 
-def read_task_rows(data: Any, with_targets: bool) -> list[Row]:
-    """Reads a table of requests (`source`, `src_lang`) and answers (`english`, `target`, `tgt_lang`)."""
-    table = read_table(data, lambda column: column.lower() in TASK_COLUMNS)
-    found = {column.lower(): column for column in table.columns}
-    wanted = TASK_COLUMNS + TARGET_COLUMNS * with_targets
-    if missing := [column for column in wanted if column not in found]:
-        raise ValueError(f"{table.name} lacks the column {missing[0]!r}. Task data needs {', '.join(wanted)}.")
-    columns = [table.texts(found[column]) for column in wanted]
-    return [dict(zip(wanted, cells, strict=True)) for cells in zip(*columns, strict=True)]
+def languages_in(data: Path) -> list[str]:
+    """The languages of parallel text besides English."""
+    if data.suffix.lower() in TABLE_SUFFIXES:  # where `id` is seldom Indonesian
+        names = [column for column in read_table(data, _names_english).columns if column.lower() != "id"]
+    else:
+        names = list(_aligned_files(data))
+    return [tag for tag in map(as_tag, names) if parse_tag(tag) and not is_english(tag)]
 
 
 def _names_english(name: str) -> bool:
     return name.lower() in ENGLISH_COLUMNS or is_english(name)
 
 
-def _match_sides(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
+def match_sides(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
+    """Which of the files' or columns' `names` means each language."""
     sides = {}
-    for language in (ENGLISH, *languages):
+    for language in languages:
         found = [name for name in names if name == language]
-        found = found or [name for name in names if match_code(name, (language,)) or _is_name_of(name, language)]
+        # By name too, or a column `German` would be passed over, and machine translations used in its place.
+        found = found or [name for name in names if match_code(as_tag(name), (language,))]
         if language == ENGLISH:
             found = found or [name for name in names if _names_english(name)]
+        if len(found) > 1:  # FLORES has Chinese and Arabic in two scripts
+            found = [name for name in found if script_of(as_tag(name)) == script_of(language)] or found
         if len(found) > 1:
             raise ValueError(f"{where}: the {kind}s {found} all mean {language!r}. Rename or remove all but one.")
         if found:
             sides[language] = found[0]
-    if ENGLISH not in sides:
+    return sides
+
+
+def _with_english(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
+    if ENGLISH not in (sides := match_sides(names, [ENGLISH, *languages], where, kind)):
         raise ValueError(f"{where} has no English {kind} among {list(names)}. Name that one 'en'.")
     return sides
 
 
-def _is_name_of(name: str, language: str) -> bool:
-    """A column `German` would otherwise be passed over, and machine translations used in its place."""
-    return (tag := parse_tag(language)) is not None and name.lower() == tag.language_name().lower()
+def _aligned_files(prefix: Path) -> dict[str, Path]:
+    """`train.de` for the prefix `train`, or `deu_Latn.devtest` in a folder as FLORES has them."""
+    files = {
+        path.name[len(prefix.name) + 1 :]: path for path in sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}.*"))
+    }
+    for pattern in ("*.devtest", "devtest/*.devtest", "*.dev"):
+        files = files or {path.stem: path for path in sorted(prefix.glob(pattern))}
+    if not files:
+        raise FileNotFoundError(f"Found neither a file {prefix} nor files such as {prefix}.en. Check the path.")
+    return files
 
 
 def _read_aligned(prefix: Path, languages: Sequence[str]) -> dict[str, list[str]]:
@@ -133,12 +151,9 @@ def _read_aligned(prefix: Path, languages: Sequence[str]) -> dict[str, list[str]
             raise ValueError(f"{prefix} is not the English side. Pass {prefix.with_suffix('')} to read all sides.")
         paths = {ENGLISH: prefix}
     else:
-        files = prefix.parent.glob(f"{glob.escape(prefix.name)}.*")
-        endings = {path.name[len(prefix.name) + 1 :]: path for path in sorted(files)}
-        if not endings:
-            raise FileNotFoundError(f"Found neither a file {prefix} nor files such as {prefix}.en. Check the path.")
-        found = _match_sides(list(endings), languages, f"{prefix}.*", "file ending")
-        paths = {language: endings[ending] for language, ending in found.items()}
+        files = _aligned_files(prefix)
+        found = _with_english(list(files), languages, f"{prefix}.*", "file ending")
+        paths = {language: files[name] for language, name in found.items()}
 
     sides = {language: read_lines(path) for language, path in paths.items()}
     if len({len(lines) for lines in sides.values()}) > 1:

@@ -26,14 +26,14 @@ class Table:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for row in self.rows for column in row))
 
-    def texts(self, column: str, may_be_empty: bool = False) -> list[str]:
+    def texts(self, column: str, may_be_empty: bool = False, may_be_absent: bool = False) -> list[str]:
         texts = []
         for row, place in zip(self.rows, self.places, strict=True):
             cell = row.get(column)
             is_missing = cell is None or cell != cell
             text = "" if is_missing else _clean(str(cell))
             if not (is_missing or isinstance(cell, str | int | float)) or not (
-                text or (may_be_empty and column in row)
+                text or (may_be_empty and (may_be_absent or column in row))
             ):
                 raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
             texts.append(text)
@@ -64,6 +64,15 @@ def _clean(text: str, keep_indentation: bool = False) -> str:
 
 def read_lines(path: Path) -> list[str]:
     return split_lines(decode(path.read_bytes(), path))
+
+
+def read_cells(path: Path) -> list[tuple[str, list[str]]]:
+    """The place and the cells of each row of a TSV file that has no header."""
+    rows = _tsv_rows(list(io.StringIO(decode(path.read_bytes(), path), newline=None)))
+    cleaned = ((f"line {number}", [_clean(cell) for cell in cells if cell.strip()]) for number, cells in rows)
+    if not (found := [(place, cells) for place, cells in cleaned if cells]):
+        raise ValueError(f"{path} has no rows. Pass data with at least one.")
+    return found
 
 
 def read_table(source: Any, is_known_column: Callable[[str], bool], header: str = "en,de") -> Table:

@@ -5,12 +5,12 @@ from functools import partial
 
 from tqdm.auto import tqdm
 
-from ..models.xbridge.languages import ENGLISH
 from ..models.xbridge.limits import check_lengths, check_texts
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.plain_translation import translate_plainly
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.checksum import weight_checksum
+from ..text.languages import ENGLISH
 from .cache import cached_texts
 from .corpus import Corpus
 

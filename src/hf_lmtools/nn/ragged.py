@@ -25,6 +25,21 @@ def pad_ids(rows: Sequence[Sequence[int] | np.ndarray], value: int, left: bool =
     return torch.full(mask.shape, value).masked_scatter(mask, flat), mask.long()
 
 
+def split_numbered(values: Tensor, numbers: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+    """Gives each run of one number a row of its own. `numbers` counts from 1 in each row, with 0 for padding."""
+    counts = numbers.amax(1)
+    runs = (numbers + (counts.cumsum(0) - counts)[:, None] - 1)[numbers > 0]
+    mask = length_mask(runs.bincount())
+    return values.new_full(mask.shape, padding).masked_scatter(mask, values[numbers > 0]), mask
+
+
+def pad_numbered(rows: Sequence[Sequence[Sequence[int]]], value: int) -> tuple[Tensor, Tensor]:
+    """Lays each row's runs end to end, for `split_numbered`. With one run a row, the numbers are a plain mask."""
+    ids, _ = pad_ids([[each for run in runs for each in run] for runs in rows], value)
+    numbers, _ = pad_ids([[number for number, run in enumerate(runs, 1) for _ in run] for runs in rows], 0)
+    return ids, numbers
+
+
 def batches_by_length(texts: Sequence[str], batch_size: int) -> list[list[int]]:
     """Indices in batches of similar length; the longest come first, so that a lack of memory shows at once."""
     order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))

@@ -1,7 +1,7 @@
 """Views of a model: they share its weights and hooks but differ in a part, and the model itself stays as it is."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -18,11 +18,18 @@ def unwrapped(module: Module) -> Module:
 
 
 def with_module(root: Module, path: str, replacement: nn.Module) -> Module:
-    """Copies only the modules on the way down to `path`."""
-    child, _, rest = path.partition(".")
+    return with_modules(root, {path: replacement})
+
+
+def with_modules(root: Module, replacements: Mapping[str, nn.Module]) -> Module:
+    """Copies only the modules on the way down to each path."""
+    below: dict[str, dict[str, nn.Module]] = {}
+    for path, replacement in replacements.items():
+        child, _, rest = path.partition(".")
+        below.setdefault(child, {})[rest] = replacement
     view = unwrapped(root)
     view._modules = root._modules | {
-        child: with_module(getattr(root, child), rest, replacement) if rest else replacement
+        child: paths[""] if "" in paths else with_modules(getattr(root, child), paths) for child, paths in below.items()
     }
     return view
 

@@ -1,67 +1,248 @@
-"""Answers any number of texts, in batches of similar length."""
+"""Answers requests by their routes: into English, through the LLM, and out again segment by segment."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import BatchFeature
 
-from ..models.xbridge.languages import is_english
-from ..models.xbridge.limits import check_texts
+from ..models.xbridge.limits import Texts
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.ragged import batches_by_length
+from ..text.languages import ENGLISH, is_english
+from ..text.layout import Layout, Range
+from ..text.rendering import Job, Unit, Written, render
+from .engines import Draft, Engines
+from .requests import Chat, Request, is_chat, make_requests
+from .routing import CASCADE, DIRECT, MAPPINGS, Router, Way
 
 Answer = dict[str, Any]
+Reply = dict[str, Written]
+"""A request's answer by language; in English too, unless no route led through it."""
+Watch = Callable[[str, Callable[[], Draft]], None]
 DEFAULT_BATCH_SIZE = 32
+READERS = {MAPPINGS: "translator", CASCADE: "translator", DIRECT: "llm"}
 
 
-@torch.inference_mode()
 def answer_texts(
+    model: XBridgeForConditionalGeneration, processor: XBridgeProcessor, texts: Sequence[str | Chat], **options: Any
+) -> list[list[Answer]]:
+    """Returns, for each text, its answer in each of its target languages. The options are the pipeline's."""
+    answerer, requests = prepare(model, processor, texts, **options)
+    return answerer.answer(requests)
+
+
+def prepare(
     model: XBridgeForConditionalGeneration,
     processor: XBridgeProcessor,
-    texts: Sequence[str],
-    sources: Sequence[str],
-    targets: Sequence[Sequence[str]],
+    texts: Sequence[str | Chat],
+    src_lang: Texts | None = None,
+    tgt_lang: Texts | None = None,
+    tgt_langs: Sequence[str] | None = None,
+    system_prompt: str | None = None,
+    task: str | None = None,
+    route: str | None = None,
+    repair: bool = True,
     batch_size: int = DEFAULT_BATCH_SIZE,
     progress: bool = False,
+    decoder_kwargs: dict[str, Any] | None = None,
     **settings: Any,
-) -> list[list[Answer]]:
-    """Returns, for each text, its answer in each of its `targets`. An answer in English is the LLM's own text."""
+) -> tuple["Answerer", list[Request]]:
+    decoder_kwargs = decoder_kwargs or {}
     if batch_size < 1:
         raise ValueError(f"`batch_size` is {batch_size}; it must be at least 1.")
-    if (
-        max(settings.get("num_return_sequences", 1), settings.get("decoder_kwargs", {}).get("num_return_sequences", 1))
-        > 1
-    ):
+    if any((each.get("num_return_sequences") or 1) > 1 for each in (settings, decoder_kwargs)):
         raise ValueError("The pipeline gives one answer a language. For several, call `model.generate`.")
-    texts = check_texts(texts, "text", processor.limits["encoder"])
-    foreign = [[language for language in languages if not is_english(language)] for languages in targets]
-
-    # Tokenising everything first brings out any bad text or language before the slow part.
-    batches = []
-    for rows in batches_by_length(texts, batch_size):
-        inputs = processor([texts[row] for row in rows], [sources[row] for row in rows])
-        if width := max(len(foreign[row]) for row in rows):
-            filler = next(foreign[row][0] for row in rows if foreign[row])
-            inputs.update(processor.target_languages([(foreign[row] + [filler] * width)[:width] for row in rows]))
-        batches.append((rows, width, inputs))
-
-    answers: list[list[Answer]] = [[] for _ in texts]
-    for rows, width, inputs in tqdm(batches, desc="Generating", unit=" batches", disable=not progress):
-        output: Any = model.generate(**inputs.to(model.device), return_dict_in_generate=True, **settings)
-        english, truncated = processor.decode_english(output.english_sequences), output.truncated.tolist()
-        decoded = _decode(processor, output.sequences) if width else []
-        for position, row in enumerate(rows):
-            written = dict(zip(foreign[row], decoded[position * width :], strict=False))
-            for language in targets[row]:
-                text, cut = written.get(language, (english[position], False))
-                answer = {"generated_text": text, "english_text": english[position], "tgt_lang": language}
-                answers[row].append({**answer, "truncated": truncated[position] or cut})
-    return answers
+    task = task_for(processor, texts, system_prompt, task)
+    requests = make_requests(
+        texts, Router(model.config, processor, task, route), src_lang, tgt_lang, tgt_langs, system_prompt
+    )
+    return Answerer(Engines(model, processor, batch_size, settings, decoder_kwargs), task, repair, progress), requests
 
 
-def _decode(processor: XBridgeProcessor, sequences: torch.Tensor) -> list[tuple[str, bool]]:
-    """Each text, and whether the decoder was stopped before it ended. NLLB starts with its end token too."""
-    cut = (sequences[:, 1:] != processor.translator_vocabulary.tokenizer.eos_token_id).all(1).tolist()
-    return list(zip(map(str.strip, processor.batch_decode(sequences, skip_special_tokens=True)), cut, strict=True))
+def task_for(processor: XBridgeProcessor, texts: Sequence[Any], system_prompt: str | None, task: str | None) -> str:
+    """Whoever sends a chat or a system prompt wants an answer, even from a bridge that otherwise translates."""
+    chats = system_prompt is not None or any(map(is_chat, texts))
+    if task == "translate" and chats:
+        raise ValueError("A translation takes no chat or system prompt. Leave those out, or pass `task='answer'`.")
+    task = task or ("answer" if chats and processor.task == "translate" else processor.task)
+    processor.template(task)
+    return task
+
+
+class Answerer:
+    """A translation goes through the LLM one segment at a time; any other request goes whole."""
+
+    def __init__(self, engines: Engines, task: str, repair: bool, progress: bool) -> None:
+        self.engines, self.processor, self.task = engines, engines.processor, task
+        self.repair, self.progress, self.translates = repair, progress, task == "translate"
+
+    @torch.inference_mode()
+    def answer(self, requests: Sequence[Request]) -> list[list[Answer]]:
+        if self.translates:
+            replies = self.translate(requests, [Job(self.source_layout(each), languages_of(each)) for each in requests])
+        else:
+            for batch in self._batches(requests):  # a request that is too long shows before the slow part
+                if requests[batch[0]].input != CASCADE:
+                    self._prompts([requests[index] for index in batch], [ENGLISH] * len(batch))
+            replies = self._respond(requests)
+        return [[as_answer(way, reply) for way in each.ways] for each, reply in zip(requests, replies, strict=True)]
+
+    def translate(self, requests: Sequence[Request], jobs: Sequence[Job]) -> list[Reply]:
+        """Checks every language, English too, against the source."""
+
+        def respond(units: list[Unit]) -> list[list[Written]]:
+            parts = [replace(requests[job], text=requests[job].text[start:end]) for job, start, end in units]
+            return [list(reply.values()) for reply in self._respond(parts)]
+
+        rendered = render(jobs, respond, self.repair)
+        return [dict(zip(job.languages, row, strict=True)) for job, row in zip(jobs, rendered, strict=True)]
+
+    def source_layout(self, request: Request) -> Layout:
+        return self.layout(request.text, request.source, request.input, "encoder")
+
+    def layout(self, text: str, language: str, route: str, mapped_reader: str = "translator") -> Layout:
+        if route == MAPPINGS and not self.processor.split_sentences:
+            start, end = stripped(text)
+            return Layout(text, language, [(start, end)] if start < end else [], [])
+        return self.processor.layout(text, language, mapped_reader if route == MAPPINGS else READERS[route])
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """Of one input route each, and without empty texts."""
+        by_route = defaultdict(list)
+        for index, request in enumerate(requests):
+            if request.text.strip():
+                by_route[request.input].append(index)
+        for indices in by_route.values():
+            for batch in batches_by_length([requests[index].text for index in indices], self.engines.batch_size):
+                yield [indices[place] for place in batch]
+
+    def _respond(self, requests: Sequence[Request]) -> list[Reply]:
+        """States are held for one batch at a time."""
+        replies = [dict.fromkeys(languages_of(request), Written("")) for request in requests]
+        for batch in tqdm(list(self._batches(requests)), "Answering", unit=" batches", disable=not self.progress):
+            asked = [(index, language) for index in batch for language in drafted_languages(requests[index])]
+            drafts = self.draft([requests[index] for index, _ in asked], [language for _, language in asked])
+            owners, parts = [], []
+            for (index, language), draft in zip(asked, drafts, strict=True):
+                replies[index][language] = Written(draft.text.strip(), draft.truncated)
+                if language == ENGLISH:
+                    owners.append(index)
+                    parts.append((draft, stripped(draft.text), requests[index].ways))
+            for index, written in zip(owners, self.write(parts), strict=True):
+                replies[index] |= written
+        return replies
+
+    def draft(self, requests: Sequence[Request], languages: Sequence[str], watch: Watch | None = None) -> list[Draft]:
+        """The answers in these languages, as they leave the input side. All requests have one input route."""
+        route, texts = requests[0].input, [request.text for request in requests]
+        decoded = [index for index, each in enumerate(requests) if any(way.output == MAPPINGS for way in each.ways)]
+        if route == MAPPINGS or not self.translates:
+            inputs = self._prompts(requests, languages)
+            return self.engines.ask_llm(inputs, bool(decoded), texts if self.translates else (), watch)
+
+        sentences = [(each.text, each.source, language) for each, language in zip(requests, languages, strict=True)]
+        foreign = [index for index, (_, *pair) in enumerate(sentences) if not all(map(is_english, pair))]
+        translate = self.engines.translate if route == CASCADE else self.engines.translate_with_llm
+        written = list(map(Written, texts))
+        for index, translation in zip(foreign, translate([sentences[index] for index in foreign]), strict=True):
+            written[index] = translation
+        drafts = [Draft(*each) for each in written]
+        if shown := [index for index in decoded if languages[index] == ENGLISH and written[index].text.strip()]:
+            states = self.engines.show_llm(
+                [sentences[index][:2] for index in shown], [written[index] for index in shown]
+            )
+            for index, draft in zip(shown, states, strict=True):
+                drafts[index] = draft
+        return drafts
+
+    def _prompts(self, requests: Sequence[Request], languages: Sequence[str]) -> BatchFeature:
+        route, sources = requests[0].input, [request.source for request in requests]
+        chats = [[*each.messages, {"role": "user", "content": each.text}] for each in requests]
+        if route != DIRECT:
+            chats = self._in_english(chats, sources, with_last=route == CASCADE)
+        texts, context = [chat[-1]["content"] for chat in chats], [chat[:-1] for chat in chats]
+        if route == MAPPINGS:
+            return self.processor(texts, sources, context=context, task=self.task)
+        return self.processor.for_bare_llm(texts, sources, languages, self.task, context)
+
+    def _in_english(self, chats: list[list[dict[str, Any]]], sources: list[str], with_last: bool) -> list[Any]:
+        """A turn's own `english_text` serves; the translator makes the others, if it can. System prompts stay."""
+        chats = [[{**each, "content": each.get("english_text") or each["content"]} for each in chat] for chat in chats]
+        router = Router(self.engines.model.config, self.processor, self.task)
+        foreign = [
+            (message, source)
+            for chat, source in zip(chats, sources, strict=True)
+            for message in (chat if with_last else chat[:-1])
+            if message["role"] != "system"
+            and not message.get("english_text")
+            and router.can_take("input", CASCADE, source)
+        ]
+        jobs = [Job(self.layout(message["content"], source, CASCADE), [ENGLISH]) for message, source in foreign]
+        for (message, _), (english,) in zip(foreign, self._render(jobs, CASCADE), strict=True):
+            message["content"] = english.text
+        return chats
+
+    def write(self, parts: Sequence[tuple[Draft, Range, Sequence[Way]]]) -> list[Reply]:
+        """Writes a part of each English draft in the languages that lie beyond it."""
+        replies: list[Reply] = [{} for _ in parts]
+        for route in (MAPPINGS, CASCADE, DIRECT):
+            owners, jobs = [], []
+            for index, (draft, part, ways) in enumerate(parts):
+                wanted = (way for way in ways if way.output == route and not way.skips_english)
+                if languages := list(dict.fromkeys(way.target for way in wanted if not is_english(way.target))):
+                    owners.append(index)
+                    jobs.append(Job(self.layout(draft.text, ENGLISH, route), languages, part))
+            drafts = [parts[index][0] for index in owners]
+            for index, job, draft, row in zip(owners, jobs, drafts, self._render(jobs, route, drafts), strict=True):
+                for language, written in zip(job.languages, row, strict=True):
+                    replies[index][language] = Written(written.text, written.truncated or draft.truncated)
+        return replies
+
+    def _render(self, jobs: Sequence[Job], route: str, drafts: Sequence[Draft] = ()) -> list[list[Written]]:
+        def translate(units: list[Unit]) -> list[list[Written]]:
+            languages = [jobs[unit.job].languages for unit in units]
+            if route == MAPPINGS:
+                flat = self.engines.decode([(drafts[job], start, end) for job, start, end in units], languages)
+            else:
+                sentences = [
+                    (jobs[job].layout.text[start:end], jobs[job].layout.language, language)
+                    for job, start, end in units
+                    for language in jobs[job].languages
+                ]
+                flat = (self.engines.translate if route == CASCADE else self.engines.translate_with_llm)(sentences)
+            written = iter(flat)
+            return [[next(written) for _ in row] for row in languages]
+
+        return render(jobs, translate, self.repair)
+
+
+def stripped(text: str) -> Range:
+    end = len(text.rstrip())
+    return end - len(text.strip()), end
+
+
+def drafted_languages(request: Request) -> list[str]:
+    """What the LLM itself writes: English, except where it is asked and answers with no translator at all."""
+    return list(dict.fromkeys(way.target if way.skips_english else ENGLISH for way in request.ways))
+
+
+def languages_of(request: Request) -> list[str]:
+    foreign = (way.target for way in request.ways if not is_english(way.target))
+    return list(dict.fromkeys([*drafted_languages(request), *foreign]))
+
+
+def as_answer(way: Way, reply: Reply) -> Answer:
+    written = reply[ENGLISH if is_english(way.target) else way.target]
+    return {
+        "generated_text": written.text,
+        "english_text": None if way.skips_english else reply[ENGLISH].text,
+        "src_lang": way.source,
+        "tgt_lang": way.target,
+        "route": way.name,
+        "truncated": written.truncated,
+    }

@@ -1,14 +1,16 @@
 """`pipeline("xbridge")`."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import Pipeline
 
-from ..models.xbridge.languages import ENGLISH
-from ..models.xbridge.limits import Texts, per_text, targets_per_text
-from .answering import DEFAULT_BATCH_SIZE, Answer, answer_texts
+from .answering import DEFAULT_BATCH_SIZE, Answer, answer_texts, prepare
+from .requests import Chat, is_chat
+from .streaming import stream_answer
 
 
 class XBridgePipeline(Pipeline):
@@ -23,37 +25,52 @@ class XBridgePipeline(Pipeline):
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
     _pipeline_calls_generate = False
 
-    def __call__(self, texts: str | Iterable[str], **options: Any) -> list[Answer] | list[list[Answer]]:
-        """Returns a dict a text, with `generated_text`, `english_text`, `tgt_lang` and `truncated`.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._lock = threading.Lock()
+
+    def __call__(self, texts: str | Chat | Iterable[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
+        """Returns a dict a text: `generated_text`, `english_text`, `src_lang`, `tgt_lang`, `route` and `truncated`.
 
         Args:
-            texts: one text or several.
-            src_lang: their language, or one for each.
+            texts: one text or several. A chat, as a list of messages that ends with the user's, counts as one.
+            src_lang: their language, or one for each; by default it is detected.
             tgt_lang: the language to answer in, or one for each; by default that of the text.
             tgt_langs: several languages for every text. Each text then gets a list of dicts.
-            batch_size: texts at a time.
-            options: anything else goes to `model.generate`.
+            system_prompt: for every text, best in English.
+            task: `"translate"` or `"answer"`; by default what the bridge was last trained for.
+            route: `"mappings"`, `"cascade"`, `"direct"` or one a side, as in `"cascade/mappings"`; by default what
+                training chose for each language.
+            repair: whether numbers, code, URLs and markup are checked in each segment, and put right.
+            batch_size: texts, or segments of them, at a time.
+            decoder_kwargs: generation settings for the translator's decoder.
+            options: anything else is a generation setting for the LLM.
         """
         # Pipeline's own batching pads one text at a time in arrival order, so the whole list is one input here.
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        options = {"batch_size": self._batch_size or DEFAULT_BATCH_SIZE, **self._forward_params, **options}
-        with self.device_placement():
-            return self._forward(texts, **options) if texts else []
+        items: list[Any] = [texts] if isinstance(texts, str) or is_chat(texts) else list(texts)
+        with self._alone():
+            return self._forward(items, **self._with_defaults(options))
 
-    def _forward(
-        self,
-        texts: list[str],
-        src_lang: Texts | None = None,
-        tgt_lang: Texts | None = None,
-        tgt_langs: Sequence[str] | None = None,
-        **settings: Any,
-    ) -> list[Answer] | list[list[Answer]]:
-        sources = per_text(src_lang, "src_lang", len(texts))
-        if tgt_lang is None and tgt_langs is None:
-            tgt_lang = sources if self.processor.use_decoder else ENGLISH
-        targets = targets_per_text(tgt_lang, tgt_langs, len(texts))
-        answers = answer_texts(self.model, self.processor, texts, sources, targets, **settings)
-        return answers if tgt_langs else [answer for (answer,) in answers]
+    def stream(self, text: str | Chat, **options: Any) -> Iterator[Answer]:
+        """Yields one text's answer in one language as such dicts, a segment each, whose texts add up to the whole."""
+        options = self._with_defaults(options)
+        if options.get("tgt_langs") or (options.get("num_beams") or 1) > 1:
+            raise ValueError("A stream has one language and cannot take back a word. Drop `tgt_langs` and `num_beams`.")
+        answerer, (request,) = prepare(self.model, self.processor, [text], **options)
+        return stream_answer(answerer, request, self._alone)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Threads take turns: they would share one device anyway, and a CUDA graph cannot be captured beside one."""
+        with self._lock, self.device_placement():
+            yield
+
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {"batch_size": self._batch_size or DEFAULT_BATCH_SIZE, **self._forward_params, **options}
+
+    def _forward(self, texts: list[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
+        answers = answer_texts(self.model, self.processor, texts, **options)
+        return answers if options.get("tgt_langs") else [answer for (answer,) in answers]
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {}, options, {}

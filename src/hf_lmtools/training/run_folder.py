@@ -1,10 +1,13 @@
 """The output folder of a run: what is finished, where to resume, and what must not be overwritten."""
 
+import functools
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -13,8 +16,19 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ..models.xbridge.backbones import SUB_CONFIGS
 
 
+def _on_main_process(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def run(*args: Any) -> None:
+        PartialState().wait_for_everyone()  # the others may still be reading
+        if PartialState().is_main_process:
+            method(*args)
+        PartialState().wait_for_everyone()
+
+    return run
+
+
 class RunFolder:
-    """Holds unfinished work under `unfinished/`, which goes when the bridge is saved."""
+    """Holds unfinished work under `unfinished/`, which goes when the model is saved. Only the main process writes."""
 
     def __init__(self, path: str | Path, overwrite: bool) -> None:
         self.path, self.overwrite = Path(path), overwrite
@@ -27,6 +41,7 @@ class RunFolder:
         if self.work.is_dir() and any(self.work.iterdir()) and not self._settings_file.exists():
             raise FileExistsError(f"{self.work} is not a run's, and a run would delete it. Pass another `output_dir`.")
 
+    @_on_main_process
     def open(self, settings: dict[str, Any]) -> None:
         """Starts a run, or checks that the one to resume was started with these settings."""
         settings = json.loads(json.dumps(settings, default=vars))
@@ -48,6 +63,7 @@ class RunFolder:
             model.load_state_dict(load_file(path))
         return finished
 
+    @_on_main_process
     def mark_finished(self, step: str, model: nn.Module, scores: dict[str, float]) -> None:
         trained = {key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in SUB_CONFIGS}
         partial = self.work / f"{step}.partial"
@@ -69,5 +85,18 @@ class RunFolder:
             return str(folder)
         return None
 
-    def close(self) -> None:
+    @_on_main_process
+    def finish(self, scores: dict[str, Any], *parts: Any) -> None:
+        """Saves each part aside and then moves it in, so that a kill while saving costs no earlier model."""
+        saved = self.work / "saved"
+        shutil.rmtree(saved, ignore_errors=True)
+        for part in parts:
+            part.save_pretrained(saved)
+        (saved / "validation.json").write_text(json.dumps(scores, indent=2))
+        stale = [path for path in self.path.glob("model*.safetensors*") if not (saved / path.name).exists()]
+        for path in sorted(filter(Path.is_file, saved.rglob("*")), key=lambda path: path.name == "config.json"):
+            (self.path / path.relative_to(saved)).parent.mkdir(exist_ok=True)
+            path.replace(self.path / path.relative_to(saved))
+        for path in stale:
+            path.unlink()
         shutil.rmtree(self.work)

@@ -24,6 +24,7 @@ def recipe(backbones, tmp_path):
             "data": write_corpus(tmp_path),
             "warm_start": WarmStart(encoder_steps=3, decoder_steps=3),
             "training": {"disable_tqdm": True},
+            "route_rows": 0,
         }
         return Recipe(**defaults | dict.fromkeys(PHASES, phase) | options)
 
@@ -92,8 +93,8 @@ def test_earlier_runs_are_not_overwritten_unasked(recipe, tmp_path, monkeypatch)
         ({"languages": ["de", "xho_Latn"]}, "Unknown language 'xho_Latn'.*deu_Latn"),
         ({"languages": ["en"]}, "No language besides English"),
         ({"data": {"en": ["A dog.", ""], "de": ["Ein Hund.", "Ja."]}}, "row 2: 'en' is empty.*Fill it in"),
-        ({"data": {"en": ["A dog."], "de": ["Ein Hund. " * 30]}}, "too long.*Split it"),
-        ({"data": {"en": ["A dog. " * 30]}}, "too long.*Split it"),
+        ({"data": {"en": ["A dog."], "de": ["Ein Hund. " * 90]}}, "too long.*Split it"),
+        ({"data": {"en": ["A dog. " * 90]}}, "too long.*Split it"),
         ({"task_data": [{"source": "Ja", "english": "Yes"}]}, "lacks the column 'src_lang'"),
         ({"training": {"learningrate": 1}}, "no option 'learningrate'"),
     ],

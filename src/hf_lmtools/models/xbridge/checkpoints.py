@@ -16,6 +16,7 @@ from . import backbones
 from .backbones import HUB_OPTIONS, SUB_CONFIGS, Backbone, BackboneRecord
 from .configuration_xbridge import XBridgeConfig
 from .llm import measure_llm
+from .llm_lora import LLMLora
 from .translators import Translator
 
 logger = logging.get_logger("transformers.hf_lmtools")
@@ -29,6 +30,7 @@ class XBridgePreTrainedModel(PreTrainedModel):
     translator: Any
     encoder: Any
     cross_attention: Any
+    llm_lora: Any
 
     @classmethod
     def from_backbones(
@@ -179,7 +181,7 @@ class XBridgePreTrainedModel(PreTrainedModel):
         loading = torch.get_default_device().type == "meta"
         if unknown := given.keys() - SUB_CONFIGS.keys():
             raise TypeError(f"Unexpected arguments {sorted(unknown)}.")
-        self.llm = self.translator = self.encoder = None
+        self.llm = self.translator = self.encoder = self.llm_lora = None
         for role, name in SUB_CONFIGS.items():
             record, config = self._record(role), getattr(self.config, name)
             if role in given:
@@ -189,6 +191,10 @@ class XBridgePreTrainedModel(PreTrainedModel):
         if loading and self.config.has_decoder:  # a shell for the trained weights to load into
             shell = backbones.build("translator", self.config.translator_config, torch.float32)
             self.cross_attention = Translator(shell).copy_cross_attention()
+        if loading and self.config.llm_lora:
+            self.llm_lora = LLMLora(
+                backbones.build("llm", self.config.text_config, torch.float32), self.config.llm_lora
+            )
         self.post_init()
         if not loading:
             self._attach_backbones()
@@ -219,4 +225,8 @@ class XBridgePreTrainedModel(PreTrainedModel):
             trained, self.cross_attention = self.cross_attention, Translator(self.translator).copy_cross_attention()
             if trained is not None:
                 self.cross_attention.load_state_dict(trained.state_dict())
+        if self.config.llm_lora:
+            trained, self.llm_lora = self.llm_lora, LLMLora(self.llm, self.config.llm_lora)
+            if trained is not None:
+                self.llm_lora.load_state_dict(trained.state_dict())
         self._backbones_attached()

@@ -31,6 +31,10 @@ class XBridgeConfig(PreTrainedConfig):
             The paper's does not.
         decoder_loss_weight: the weight of the decoder's cross-entropy.
         transport_loss_weight: the weight of the transport loss.
+        llm_lora: the `LoraConfig` fields of the bridge's own adapter on the LLM, as `add_llm_lora` set them.
+        languages: those that the bridge was trained on.
+        routes: `routes[task][side][language]`, as training chose them; the sides are `"input"` and `"output"`.
+        default_route: for all other languages.
         stage: the training stage, as `set_stage` chose it.
         format_version: the version of the checkpoint format.
     """
@@ -55,6 +59,10 @@ class XBridgeConfig(PreTrainedConfig):
     decoder_reads_tokens: bool = True
     decoder_loss_weight: float = 1.0
     transport_loss_weight: float = 6.0
+    llm_lora: Any = None
+    languages: Any = None
+    routes: Any = None
+    default_route: str = "cascade"
     stage: int = 1
     format_version: int = FORMAT_VERSION
 
@@ -66,7 +74,7 @@ class XBridgeConfig(PreTrainedConfig):
         # The base class resets each sub-config's attention implementation, which makes a live LLM non-causal.
         for name in self.sub_configs_defaults:
             setattr(self, name, copy.deepcopy(getattr(self, name)))
-        self.backbones = self.backbones or {}
+        self.backbones, self.routes, self.languages = self.backbones or {}, self.routes or {}, self.languages or []
         super().__post_init__(**kwargs)
 
     @property

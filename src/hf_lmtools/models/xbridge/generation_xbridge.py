@@ -1,12 +1,13 @@
 """Generation: the LLM answers in English once, and the decoder writes that answer in every language asked for."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
 from ...nn.ragged import length_mask, unflatten
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from .modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 
 DEFAULT_MAX_NEW_TOKENS = 256
+Watch = Callable[[Tensor, Callable[[], Tensor]], None]
+"""Gets the ids so far after each step, and a function that gives their states."""
 
 
 def default_generation_config() -> GenerationConfig:
@@ -48,7 +51,7 @@ class XBridgeGenerationOutput(ModelOutput):
 def llm_settings(
     bridge: "Bridge",
     config: GenerationConfig | None,
-    prompt_length: int,
+    prompt_mask: Tensor,
     end_ids: Tensor | None,
     kwargs: dict[str, Any],
 ) -> GenerationConfig:
@@ -62,7 +65,7 @@ def llm_settings(
     limit = overrides.get("max_new_tokens") or overrides.get("max_length")
     limit = limit or settings.max_new_tokens or settings.max_length or DEFAULT_MAX_NEW_TOKENS
     if positions := getattr(bridge.config.get_text_config(), "max_position_embeddings", None):
-        if prompt_length >= positions:
+        if (prompt_length := int(prompt_mask.sum(1).max())) >= positions:
             raise ValueError(f"The prompt fills the LLM's {positions} positions. Use a shorter text.")
         limit = min(limit, positions - prompt_length)
     settings.max_new_tokens, settings.max_length = limit, None
@@ -78,11 +81,16 @@ def llm_settings(
 
 
 def answer_in_english(
-    bridge: "Bridge", prompt: tuple[Tensor, ...], settings: GenerationConfig, keep_states: bool, **kwargs: Any
+    bridge: "Bridge",
+    prompt: tuple[Any, ...],
+    settings: GenerationConfig,
+    keep_states: bool,
+    watch: Watch | None = None,
+    **kwargs: Any,
 ) -> XBridgeGenerationOutput:
-    """Runs the LLM on `prompt`, the four tensors that the processor makes of the source text."""
+    """Runs the LLM on `prompt`: the source's ids and mask, which are `None` for the bare LLM, and the prompt's."""
     input_ids, attention_mask, prompt_ids, prompt_mask = prompt
-    llm, settings.return_dict_in_generate = bridge.llm, False
+    llm, settings.return_dict_in_generate = bridge.llm_for(input_ids), False
     decoding = None
     if can_pack(llm, prompt_ids.shape[1] + settings.max_new_tokens) and LLMDecoding.supports(settings, kwargs):
         rows = Rows.of(prompt_ids, prompt_mask)
@@ -92,20 +100,30 @@ def answer_in_english(
         inputs = {"inputs_embeds": embeds, "attention_mask": prompt_mask, "custom_generate": decoding}
     else:
         inputs = {"inputs_embeds": bridge.embed(prompt_ids, input_ids, attention_mask), "attention_mask": prompt_mask}
+
+    def states_of(ids: Tensor, mask: Tensor) -> Tensor:
+        if decoding is not None:
+            return decoding.states() * mask[..., None]
+        # Beams are reordered on the way, so their states come from one more pass.
+        repeated: Any = (each if each is None else each.repeat_interleave(len(ids) // len(prompt_ids), 0) for each in prompt)
+        return unflatten(bridge.read(*repeated, ids, mask)[0], mask)
+
+    def report(ids: Tensor, scores: Tensor, **others: Any) -> Tensor:
+        assert watch is not None
+        watch(ids, lambda: states_of(ids, torch.ones_like(ids, dtype=torch.bool)))
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
+    if watch is not None:
+        kwargs["stopping_criteria"] = StoppingCriteriaList([*kwargs.get("stopping_criteria", ()), report])
     ids = llm.generate(**inputs, generation_config=settings, **kwargs)
     is_end = torch.isin(ids, ids.new_tensor(settings.eos_token_id or []))
-    mask = is_end.cumsum(1) - is_end.long() == 0
-
-    states = None
-    if keep_states and decoding is not None:
-        mask = length_mask(decoding.lengths)  # a row stopped by another criterion has no state for its end token
-        states = decoding.states() * mask[..., None]
-    elif keep_states:  # beams are reordered on the way, so their states come from one more pass
-        copies = len(ids) // len(prompt_ids)
-        input_ids, attention_mask, prompt_ids, prompt_mask = (each.repeat_interleave(copies, dim=0) for each in prompt)
-        states = unflatten(bridge.read(input_ids, attention_mask, prompt_ids, prompt_mask, ids, mask)[0], mask)
+    # A row that another criterion stopped is padded with end tokens, which it never chose.
+    mask = is_end.cumsum(1) - is_end.long() == 0 if decoding is None else length_mask(decoding.lengths)
     return XBridgeGenerationOutput(
-        english_sequences=ids, english_mask=mask, truncated=~is_end.any(1), llm_states=states
+        english_sequences=ids,
+        english_mask=mask,
+        truncated=~(is_end & mask).any(1),
+        llm_states=states_of(ids, mask) if keep_states else None,
     )
 
 
@@ -115,13 +133,23 @@ def write_answers(
     """Decodes each answer into each of its row's languages, `(batch, languages, marker)`, in one batch."""
     ids, mask, states = english.english_sequences, english.english_mask, english.llm_states
     assert ids is not None and mask is not None and states is not None
-    answers_per_row, languages = len(ids) // len(marker_ids), marker_ids.shape[1]
-    with bridge.autocast():
-        memory = unflatten(bridge.map_states(states[mask], ids[mask]), mask)
-    return bridge.writer.write(
-        memory.to(bridge.translator.dtype).repeat_interleave(languages, dim=0),
-        mask.repeat_interleave(languages, dim=0),
-        marker_ids.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
-        marker_mask.repeat_interleave(answers_per_row, dim=0).flatten(0, 1),
-        **settings,
+    markers = (
+        each.repeat_interleave(len(ids) // len(marker_ids), 0).flatten(0, 1) for each in (marker_ids, marker_mask)
     )
+    answers = torch.arange(len(ids), device=ids.device).repeat_interleave(marker_ids.shape[1])
+    return write_from_states(bridge, (states[mask], ids[mask], mask), answers, *markers, **settings)
+
+
+def write_from_states(
+    bridge: "Bridge",
+    segments: tuple[Tensor, Tensor, Tensor],
+    picks: Tensor,
+    marker_ids: Tensor,
+    marker_mask: Tensor,
+    **settings: Any,
+) -> Tensor:
+    """Maps each of `segments`, as `gather_segments` gives them, once, and writes those `picks` in these languages."""
+    states, ids, mask = segments
+    with bridge.autocast():
+        memory = unflatten(bridge.map_states(states, ids), mask).to(bridge.translator.dtype)
+    return bridge.writer.write(memory[picks], mask[picks], marker_ids, marker_mask, **settings)

@@ -21,7 +21,7 @@ class XBridgeOutput(ModelOutput):
         loss: their weighted sum.
         llm_loss: the LLM's cross-entropy, per English token.
         decoder_loss: the decoder's cross-entropy, per target token.
-        transport_loss: the transport cost, per example.
+        transport_loss: the transport cost, per segment.
     """
 
     loss: Tensor | None = None
@@ -31,7 +31,7 @@ class XBridgeOutput(ModelOutput):
 
 
 def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
-    """Counts the English tokens, target tokens and examples of the batches of one optimiser step.
+    """Counts the English tokens, target tokens and segments of the batches of one optimiser step.
 
     Sum the result over processes and pass it to `forward` as `num_items_in_batch`.
     """
@@ -39,7 +39,9 @@ def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
     def count(batch: Mapping[str, Any]) -> Tensor:
         labels, targets = batch["labels"], batch.get("target_ids")
         target_tokens = labels.new_tensor(0) if targets is None else (targets != IGNORE_INDEX).sum()
-        return torch.stack([(labels != IGNORE_INDEX).sum(), target_tokens, labels.new_tensor(len(labels))])
+        spans = batch.get("segment_spans")
+        segments = labels.new_tensor(len(labels)) if spans is None else (spans[..., 1] > 0).sum()
+        return torch.stack([(labels != IGNORE_INDEX).sum(), target_tokens, segments])
 
     return torch.stack([count(batch) for batch in batches]).sum(0)
 

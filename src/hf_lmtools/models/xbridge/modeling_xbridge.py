@@ -12,16 +12,18 @@ from ...nn.attention import attention_for_any_shape
 from ...nn.compiling import Compiling
 from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.precision import autocast_to
-from ...nn.ragged import unflatten
+from ...nn.ragged import split_numbered, unflatten
 from ...nn.views import in_dtype
 from . import generation_xbridge
 from .checkpoints import XBridgePreTrainedModel
 from .configuration_xbridge import XBridgeConfig
 from .generation_xbridge import XBridgeGenerationOutput
 from .llm import LLMRunner
+from .llm_lora import DEFAULTS, LLMLora
 from .losses import XBridgeOutput, count_loss_items, denominators
 from .mappings import DecoderMapping, EncoderMapping
-from .packing import Rows, fill_slots
+from .packing import Rows, fill_slots, token_ids
+from .segments import gather_segments
 from .stages import STAGES
 from .translators import Translator
 from .transport import transport_cost
@@ -95,10 +97,23 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             raise ValueError(f"Stage {stage} trains the decoder side, and this bridge has none. Use stage 1 or 2.")
         self.config.stage = stage
         self.encoder_mapping.requires_grad_(STAGES[stage].encoder_side)
+        if self.llm_lora is not None:
+            self.llm_lora.requires_grad_(STAGES[stage].encoder_side)
         if self.config.has_decoder:
             self.decoder_mapping.requires_grad_(STAGES[stage].decoder_side)
             self.cross_attention.requires_grad_(STAGES[stage].decoder_side)
         return self
+
+    def add_llm_lora(self, **settings: Any) -> Self:
+        """Gives the LLM an adapter that trains with the encoder mapping and is saved with it.
+
+        `settings` are fields of PEFT's `LoraConfig`. Only text that comes through the mappings meets the adapter.
+        """
+        if self.llm_lora is not None:
+            raise ValueError("This bridge already has a LoRA on its LLM, which goes on training. Add no second one.")
+        self.llm_lora = LLMLora(self.llm, DEFAULTS | settings).train(self.training)
+        self.config.llm_lora = DEFAULTS | settings
+        return self.set_stage(self.config.stage)
 
     def train(self, mode: bool = True) -> Self:
         """Leaves the frozen backbones in eval mode, so that they apply neither dropout nor layerdrop."""
@@ -123,6 +138,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         target_ids: Tensor | None = None,
         tgt_lang_ids: Tensor | None = None,
         tgt_lang_mask: Tensor | None = None,
+        segment_spans: Tensor | None = None,
+        target_segments: Tensor | None = None,
         end_ids: Tensor | None = None,
         llm_states: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
@@ -131,13 +148,15 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         """Returns the current stage's losses on a batch from `XBridgeProcessor`.
 
         Args:
-            input_ids: the source text in the encoder's tokens, with `attention_mask`.
+            input_ids: the source text in the encoder's tokens. `attention_mask` numbers its sentences from 1.
             prompt_ids: the LLM's prompt, with slots for the mapped text, and `prompt_attention_mask`.
             labels: the English answer in the LLM's tokens, unshifted and padded with -100.
             english_ids: that answer in the translator's tokens, with `english_attention_mask`.
             target_ids: the answer in the target language, padded with -100.
             tgt_lang_ids: the target language's marker, with `tgt_lang_mask`.
-            end_ids: used by `generate` alone.
+            segment_spans: `(batch, segments, 2)`, the ranges of `labels` that the decoder writes one by one, padded
+                with zeros. `target_segments` and `english_attention_mask` then number them. By default, all at once.
+            end_ids: the token that ends each answer.
             llm_states: in stage 3, what `answer_states` returned for these rows; the LLM then does not run.
             num_items_in_batch: from `count_loss_items`, when this batch is one part of an optimiser step.
             return_dict: `False` gives a tuple.
@@ -151,8 +170,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
                 f"Stage {self.config.stage} trains the decoder side. Pass `text_target=` and `tgt_lang=` to the "
                 "processor, or call `set_stage(2)`."
             )
-        counts = count_loss_items([{"labels": labels, "target_ids": target_ids}])
-        english_tokens, target_tokens, examples = denominators(counts, num_items_in_batch)
+        counts = count_loss_items([{"labels": labels, "target_ids": target_ids, "segment_spans": segment_spans}])
+        english_tokens, target_tokens, segments = denominators(counts, num_items_in_batch)
         prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
 
         losses, total = {}, torch.zeros((), device=labels.device)
@@ -167,13 +186,23 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         if decoder_side:
             assert tgt_lang_ids is not None and tgt_lang_mask is not None and target_ids is not None
             assert english_ids is not None and english_attention_mask is not None
-            decoder, marker = self.decoder, (tgt_lang_ids[:, 0], tgt_lang_mask[:, 0])
+            rows, ids, mask = torch.arange(len(labels), device=labels.device), labels[answer_mask], answer_mask
+            if segment_spans is not None:
+                assert target_segments is not None and end_ids is not None
+                is_segment = segment_spans[..., 1] > 0
+                rows, spans = is_segment.nonzero()[:, 0], segment_spans[is_segment]
+                llm_states, ids, mask = gather_segments(llm_states, ids, answer_mask.sum(1), rows, spans, end_ids)
+                target_ids, _ = split_numbered(target_ids, target_segments, IGNORE_INDEX)
+                english_ids, english_attention_mask = split_numbered(
+                    english_ids, english_attention_mask, self.translator.config.pad_token_id
+                )
+            decoder, marker = self.decoder, (tgt_lang_ids[rows, 0], tgt_lang_mask[rows, 0])
             with self.autocast():
-                memory = unflatten(self.map_states(llm_states, labels[answer_mask]), answer_mask)
-                summed = decoder.cross_entropy(memory, answer_mask, *marker, target_ids)
+                memory = unflatten(self.map_states(llm_states, ids), mask)
+                summed = decoder.cross_entropy(memory, mask, *marker, target_ids)
             english = decoder.own_memory(english_ids, english_attention_mask, *marker)
-            cost = transport_cost(english, english_attention_mask.bool(), memory, answer_mask)
-            losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / examples}
+            cost = transport_cost(english, english_attention_mask.bool(), memory, mask)
+            losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / segments}
             total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
             total = total + self.config.transport_loss_weight * losses["transport_loss"]
         output = XBridgeOutput(loss=total, **losses)
@@ -194,7 +223,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         decoder_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Tensor | XBridgeGenerationOutput:
-        """Answers a batch from `XBridgeProcessor`, always through the mappings.
+        """Answers a batch from `XBridgeProcessor`, always through the mappings, and decodes each answer in one piece.
 
         Args:
             generation_config: the LLM's settings, which `kwargs` such as `max_new_tokens` or `num_beams` override.
@@ -204,10 +233,16 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             The ids for `processor.batch_decode`, ordered by text and then by target language. With
             `return_dict_in_generate=True`, an `XBridgeGenerationOutput` that holds the English answers too.
         """
-        for name in ("labels", "english_ids", "english_attention_mask", "target_ids"):
+        for name in (
+            "labels",
+            "english_ids",
+            "english_attention_mask",
+            "target_ids",
+            "segment_spans",
+            "target_segments",
+        ):
             kwargs.pop(name, None)  # Seq2SeqTrainer passes the whole training batch
-        longest = int(prompt_attention_mask.sum(1).max())
-        settings = generation_xbridge.llm_settings(self, generation_config, longest, end_ids, kwargs)
+        settings = generation_xbridge.llm_settings(self, generation_config, prompt_attention_mask, end_ids, kwargs)
         wants_dict, decodes = settings.return_dict_in_generate, tgt_lang_ids is not None
         if decodes and not self.config.has_decoder:
             raise ValueError("This bridge has no decoder and answers in English only. Leave out `tgt_lang`.")
@@ -227,14 +262,20 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
 
     @attention_for_any_shape()
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """The reading encoder's states, `(batch, seq, hidden)`."""
+        """The reading encoder's states, `(batch, seq, hidden)`. Each sentence that the mask numbers is read alone."""
+        reader = self.translator if self.encoder is None else self.encoder
+        if attention_mask.max() > 1:
+            ids, mask = split_numbered(input_ids, attention_mask, reader.config.pad_token_id)
+            return unflatten(self.encode(ids, mask.long())[mask], attention_mask > 0)
         if self.encoder is None:
             return self._translator().encode(input_ids, attention_mask)
-        reader = self.encoder.get_encoder() if hasattr(self.encoder.base_model, "decoder") else self.encoder
+        reader = reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
         return reader(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
-    def embed(self, llm_ids: Tensor, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """The LLM's input for `llm_ids`, with the mapped source text in their slots."""
+    def embed(self, llm_ids: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+        """The LLM's input for `llm_ids`, with the mapped source text, if there is one, in their slots."""
+        if input_ids is None or attention_mask is None:
+            return self.llm.get_input_embeddings()(token_ids(llm_ids))
         states = self.encode(input_ids, attention_mask)
         with autocast_to(self.llm.dtype, states.device):
             mapped, offsets = self.encoder_mapping(states, attention_mask.bool())
@@ -243,8 +284,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
     @attention_for_any_shape()
     def read(
         self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
         prompt_ids: Tensor,
         prompt_attention_mask: Tensor,
         answer_ids: Tensor,
@@ -257,7 +298,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         rows = Rows.of(ids, torch.cat([prompt_attention_mask.bool(), answer_mask[:, 1:]], dim=1))
         predicts_answer = rows.mask & (rows.mask.cumsum(1) >= prompt_attention_mask.sum(1, keepdim=True))
         embeds = self.embed(rows.ids, input_ids, attention_mask)
-        return self.llm_runner.read(self.llm, rows, embeds, predicts_answer, answer_ids[answer_mask] if score else None)
+        targets = answer_ids[answer_mask] if score else None
+        return self.llm_runner.read(self.llm_for(input_ids), rows, embeds, predicts_answer, targets)
 
     @torch.no_grad()
     def answer_states(
@@ -270,9 +312,12 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         **other_columns: Tensor,
     ) -> Tensor:
         """The LLM's states that predict `labels`, row after row without padding: `(answer tokens, hidden)`."""
-        return self.read(input_ids, attention_mask, prompt_ids, prompt_attention_mask, labels, labels != IGNORE_INDEX)[
-            0
-        ]
+        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
+        return self.read(*prompt, labels, labels != IGNORE_INDEX)[0]
+
+    def llm_for(self, source_ids: Tensor | None) -> PreTrainedModel:
+        """The LLM as mapped text meets it or, with no source, bare."""
+        return self.llm if source_ids is None or self.llm_lora is None else self.llm_lora.applied_to(self.llm)
 
     def map_states(self, llm_states: Tensor, answer_ids: Tensor) -> Tensor:
         """The decoder's memory for these states and the tokens that they chose."""

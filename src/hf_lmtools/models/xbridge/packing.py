@@ -12,15 +12,25 @@ SOURCE_SLOT = -1
 """Stands in `prompt_ids` for one mapped encoder state, or for the boundary vector after the last of them."""
 
 
+def as_context(ids: Any) -> Any:
+    """Marks tokens of a system prompt or of earlier turns, which the prompt's offsets pass over. Its own inverse."""
+    return SOURCE_SLOT - 1 - ids
+
+
+def token_ids(prompt_ids: Tensor) -> Tensor:
+    """The LLM's own ids, with any in the slots."""
+    return prompt_ids.where(prompt_ids >= 0, as_context(prompt_ids).clamp(min=0))
+
+
 def fill_slots(ids: Tensor, embedding: nn.Module, mapped: Tensor, prompt_offsets: Tensor | None) -> Tensor:
     """Embeds `ids`, puts `mapped` `(slots, hidden)` in their slots, and moves the tokens just before by the offsets."""
     slots = ids == SOURCE_SLOT
-    embeds = embedding(ids.clamp(min=0))
+    embeds = embedding(token_ids(ids))
     embeds = embeds.masked_scatter(slots[..., None], mapped.to(embeds.dtype))
     if prompt_offsets is not None:
-        count = len(prompt_offsets)
-        index = torch.arange(ids.shape[1], device=ids.device) - _first_slot(ids)[:, None] + count
-        index = index.where((index >= 0) & (index < count), count)
+        count, is_template = len(prompt_offsets), (ids >= 0) & (slots.cumsum(1) == 0)
+        index = is_template.cumsum(1) - is_template.sum(1, keepdim=True) + count - 1
+        index = index.where(is_template & (index >= 0), count)
         embeds = embeds + nn.functional.embedding(index, nn.functional.pad(prompt_offsets, (0, 0, 0, 1))).to(embeds)
     return embeds
 
@@ -28,10 +38,6 @@ def fill_slots(ids: Tensor, embedding: nn.Module, mapped: Tensor, prompt_offsets
 def unread_mask(like: Tensor) -> Tensor:
     """For attention that knows its own mask. Transformers passes a 4D one on untouched, instead of building one."""
     return like.new_zeros(1, 1, 1, 1)
-
-
-def _first_slot(ids: Tensor) -> Tensor:
-    return (ids == SOURCE_SLOT).int().argmax(1)
 
 
 @dataclass
@@ -49,8 +55,11 @@ class Rows:
 
     def shared_length(self) -> int:
         """How many tokens before the mapped text are the same in every row, and so need computing only once."""
-        length = int(_first_slot(self.ids)[0])
-        return length if bool((self.ids[:, : length + 1] == self.ids[:1, : length + 1]).all()) else 0
+        slots = self.ids == SOURCE_SLOT
+        agree = ((self.ids == self.ids[:1]) & ~slots)[:, :-1] & self.mask[:, 1:]  # each row keeps a token of its own
+        length = agree.all(0).cumprod(0).sum()
+        # A token's offset depends on how far the slots are, so these must start at one place.
+        return int(length * (slots[:, length].all() | ~slots.any()))
 
 
 @dataclass

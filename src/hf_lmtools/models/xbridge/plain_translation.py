@@ -1,12 +1,14 @@
-"""The translator at its own job, which data synthesis and the baselines need."""
+"""The translator at its own job, which the cascade and data synthesis need."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...nn.ragged import batches_by_length, pad_ids
+from .limits import Texts, per_text
 from .translators import Translator
 from .vocabularies import TranslatorVocabulary
 
@@ -16,18 +18,28 @@ def translate_plainly(
     translator: PreTrainedModel,
     vocabulary: TranslatorVocabulary,
     texts: Sequence[str],
-    src_lang: str,
-    tgt_lang: str,
+    src_lang: Texts,
+    tgt_lang: Texts,
     batch_size: int = 64,
     **settings: Any,
 ) -> list[str]:
-    """Translates with no bridge and no LLM; greedily, unless `settings` say otherwise."""
+    """Translates each text in one piece, with no bridge and no LLM; greedily, unless `settings` say otherwise."""
+    sides = texts, per_text(src_lang, "src_lang", len(texts)), per_text(tgt_lang, "tgt_lang", len(texts))
     translations = [""] * len(texts)
     for batch in batches_by_length(texts, batch_size):
-        sources = vocabulary.sources([texts[index] for index in batch], [src_lang] * len(batch))
-        markers = vocabulary.padded_markers([tgt_lang] * len(batch))
-        inputs = (tensor.to(translator.device) for tensor in (*pad_ids(sources, vocabulary.pad_id), *markers))
-        ids = Translator(translator).translate(*inputs, **settings)
+        ids = translated_ids(translator, vocabulary, *([side[index] for index in batch] for side in sides), **settings)
         for index, text in zip(batch, vocabulary.decode(ids, skip_special_tokens=True), strict=True):
             translations[index] = text.strip()
     return translations
+
+
+def translated_ids(
+    translator: PreTrainedModel,
+    vocabulary: TranslatorVocabulary,
+    texts: Sequence[str],
+    sources: Sequence[str],
+    targets: Sequence[str],
+    **settings: Any,
+) -> Tensor:
+    inputs = *pad_ids(vocabulary.sources(texts, sources), vocabulary.pad_id), *vocabulary.padded_markers(targets)
+    return Translator(translator).translate(*(tensor.to(translator.device) for tensor in inputs), **settings)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,19 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from ...nn.cross_entropy import IGNORE_INDEX
-from ...nn.ragged import pad_ids
+from ...nn.ragged import pad_ids, pad_numbered
+from ...text.languages import ENGLISH, as_tag, language_name
+from ...text.layout import Layout, pair_segments
 from .backbones import HUB_OPTIONS
-from .languages import ENGLISH
-from .limits import Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
-from .prompts import Prompt, default_prompts
+from .limits import EXCERPT_CHARACTERS, Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
+from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates
+from .segments import token_range
 from .vocabularies import TranslatorVocabulary, Vocabulary, vocabulary_for
 
 EXTRA_TOKENIZERS = ("translator_tokenizer", "encoder_tokenizer")
 LOADER_FILE = "processing_xbridge.py"
+MAX_SEGMENT_TOKENS = 200  # about the longest sentences that NLLB was trained on
+Chats = Sequence[Sequence[dict[str, str]] | None]
 
 
 class XBridgeProcessor(ProcessorMixin):
@@ -28,11 +33,15 @@ class XBridgeProcessor(ProcessorMixin):
         translator_tokenizer: the translator's.
         encoder_tokenizer: a separate encoder's.
         prompts: the LLM's prompt for each task. `{source}` stands for the mapped text and `{text}` for the text as
-            it was typed.
+            it was typed; `{system}` and `{history}` for a system prompt and earlier turns.
+        bare_prompts: those for the other routes, with `{source_language}` and `{target_language}` for `{source}`.
+        turn: one earlier turn, from `{user}` by way of `{assistant}` to where the next request starts.
+        instruction: what the bridge's task is, such as to summarise. It leads the system prompt on every route.
         task: the prompt used by default: `"translate"` after stage 1, `"answer"` after training on task data.
         end_token: the token that ends the LLM's answer.
         use_decoder: whether the bridge has a decoder, and so whose ids `decode` gets.
         limits: the most tokens that the `"encoder"`, the `"llm"` and the `"translator"` take.
+        split_sentences: whether the encoder and the decoder work sentence by sentence. The paper's take whole texts.
     """
 
     def __init__(
@@ -45,16 +54,21 @@ class XBridgeProcessor(ProcessorMixin):
         end_token: str | None = None,
         use_decoder: bool = True,
         limits: dict[str, int] | None = None,
+        bare_prompts: dict[str, str] | None = None,
+        turn: str | None = None,
+        instruction: str = "",
+        split_sentences: bool = True,
     ) -> None:
         reading = translator_tokenizer if encoder_tokenizer is None else encoder_tokenizer
         if reading is None:
             raise ValueError("A bridge needs something to read with. Pass `translator=` or `encoder=`.")
         super().__init__(tokenizer)
         self.translator_tokenizer, self.encoder_tokenizer = translator_tokenizer, encoder_tokenizer
-        templates, template_end = default_prompts(tokenizer)
-        self.prompts = templates | (prompts or {})
-        self.task = task
-        self.end_token = end_token or template_end
+        defaults = default_templates(tokenizer)
+        self.prompts = defaults["prompts"] | (prompts or {})
+        self.bare_prompts = defaults["bare_prompts"] | (bare_prompts or {})
+        self.turn, self.end_token = turn or defaults["turn"], end_token or defaults["end_token"]
+        self.task, self.instruction, self.split_sentences = task, instruction, split_sentences
         self.use_decoder = use_decoder and translator_tokenizer is not None
         tokenizers = {"encoder": reading, "llm": tokenizer, "translator": translator_tokenizer}
         self.limits = {role: token_limit(t) for role, t in tokenizers.items() if t is not None} | (limits or {})
@@ -64,8 +78,9 @@ class XBridgeProcessor(ProcessorMixin):
         self.llm_vocabulary = Vocabulary(tokenizer)
         self.encoder_vocabulary = vocabulary_for(reading)
         self._translator_vocabulary = None if translator_tokenizer is None else vocabulary_for(translator_tokenizer)
+        self._writer = PromptWriter(self.llm_vocabulary, self.turn)
         for name in self.prompts:
-            self._prompt(name)
+            self.template(name)
 
     @classmethod
     def from_backbones(
@@ -77,6 +92,7 @@ class XBridgeProcessor(ProcessorMixin):
         use_decoder: bool = True,
         use_chat_template: bool = True,
         prompts: dict[str, str] | None = None,
+        split_sentences: bool = True,
         revisions: dict[str, str | None] | None = None,
         **hub_options: Any,
     ) -> "XBridgeProcessor":
@@ -94,13 +110,14 @@ class XBridgeProcessor(ProcessorMixin):
                 limits[role] = token_limit(tokenizers[role], AutoConfig.from_pretrained(name, **options))
         if "translator" in limits:
             limits.setdefault("encoder", limits["translator"])
-        templates, end_token = default_prompts(tokenizers["llm"], use_chat_template)
+        templates = default_templates(tokenizers["llm"], use_chat_template)
+        templates["prompts"] |= prompts or {}
         return cls(
             tokenizers["llm"],
             tokenizers.get("translator"),
             tokenizers.get("encoder"),
-            prompts=templates | (prompts or {}),
-            end_token=end_token,
+            **templates,
+            split_sentences=split_sentences,
             use_decoder=use_decoder,
             limits=limits,
         )
@@ -131,6 +148,7 @@ class XBridgeProcessor(ProcessorMixin):
         tgt_langs: Sequence[str] | None = None,
         english: Texts | None = None,
         text_target: Texts | None = None,
+        context: Chats | None = None,
         task: str | None = None,
         return_tensors: str = "pt",
         padding: bool | str = True,
@@ -139,40 +157,69 @@ class XBridgeProcessor(ProcessorMixin):
 
         Args:
             text: the texts to read.
-            src_lang: their language, or one for each: a translator's code or an ISO tag.
+            src_lang: their language, or one for each: a name, an ISO tag or the translator's code.
             tgt_lang: the language to answer in, or one for each text.
             tgt_langs: several languages to answer every text in, from one pass of the LLM.
             english: for training, the English answers.
             text_target: for training, those answers in `tgt_lang`.
+            context: for each text, the chat messages before it, best in English.
             task: the prompt to use in place of the default.
             return_tensors: only `"pt"`.
             padding: accepted for symmetry with tokenizers; the processor always pads.
         """
         if return_tensors != "pt" or padding not in (True, "longest"):
             raise ValueError("The processor returns padded torch tensors only. Drop `return_tensors` and `padding`.")
-        texts = check_texts(text, "text", self.limits["encoder"])
-        sources = self.encoder_vocabulary.sources(texts, per_text(src_lang, "src_lang", len(texts)))
-        check_lengths(map(len, sources), texts, "encoder", self.limits["encoder"])
-        prompts = self._prompt(task or self.task).fill(texts, sources)
-
-        batch = {}
-        batch["input_ids"], batch["attention_mask"] = pad_ids(sources, self.encoder_vocabulary.pad_id)
-        batch["prompt_ids"], batch["prompt_attention_mask"] = pad_ids(prompts, self.llm_vocabulary.pad_id, left=True)
-        batch["end_ids"] = torch.full((len(texts),), self.end_id)
-        lengths = [len(prompt) + 1 for prompt in prompts]
+        texts, task = check_texts(text, "text", self.limits["llm"]), task or self.task
+        sentences = self._sources(texts, per_text(src_lang, "src_lang", len(texts)))
+        templates, slots = [self.template(task)] * len(texts), [sum(map(len, row)) for row in sentences]
+        batch = self._prompts(texts, templates, slots, context, task)
+        batch["input_ids"], batch["attention_mask"] = pad_numbered(sentences, self.encoder_vocabulary.pad_id)
         if english is not None:
             english = check_texts(english, "english", self.limits["llm"], count=len(texts))
             answers = [[*ids, self.end_id] for ids in self.llm_vocabulary.encode(english)]
-            batch["labels"], _ = pad_ids(answers, IGNORE_INDEX)
-            lengths = [len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True)]
-        check_lengths(lengths, texts, "llm", self.limits["llm"])
+            batch["labels"], mask = pad_ids(answers, IGNORE_INDEX)
+            check_lengths(
+                (batch["prompt_attention_mask"].sum(1) + mask.sum(1)).tolist(), texts, "llm", self.limits["llm"]
+            )
         if tgt_lang is not None or tgt_langs is not None:
             batch |= self.target_languages(targets_per_text(tgt_lang, tgt_langs, len(texts)))
         if text_target is not None:
             if english is None or tgt_lang is None:
                 raise ValueError("`text_target` needs its language as `tgt_lang` and its English side as `english`.")
-            batch |= self._targets(list(english), text_target)
+            batch |= self._targets(list(english), text_target, per_text(tgt_lang, "tgt_lang", len(texts)))
         return BatchFeature(batch)
+
+    def for_bare_llm(
+        self,
+        texts: Sequence[str],
+        sources: Sequence[str],
+        targets: Sequence[str],
+        task: str,
+        context: Chats | None = None,
+    ) -> BatchFeature:
+        """The prompts that ask the LLM itself, with no mapped text, to translate or to answer in `targets`."""
+        template = self.bare_prompts.get(task, self.bare_prompts["answer"])
+        templates = [
+            template.replace(FROM, language_name(source)).replace(INTO, language_name(target))
+            for source, target in zip(sources, targets, strict=True)
+        ]
+        texts = check_texts(texts, "text", self.limits["llm"])
+        return BatchFeature(self._prompts(texts, templates, [0] * len(texts), context, task))
+
+    def layout(self, text: str, language: str, reader: str) -> Layout:
+        """Cuts a text into the segments that the `"encoder"`, the `"translator"` or the `"llm"` takes at a time."""
+        lacking, vocabulary = set(), self.llm_vocabulary
+        if reader != "llm":
+            vocabulary = self.encoder_vocabulary if reader == "encoder" else self.translator_vocabulary
+            lacking = vocabulary.lacking(text)
+        most = min(MAX_SEGMENT_TOKENS, self.limits[reader] * 3 // 4)  # a translation may be longer
+
+        def is_too_long(sentence: str) -> bool:
+            """A token covers at least a byte, and seldom dozens."""
+            size = len(sentence.encode(errors="replace"))
+            return size > most and (size > 32 * most or len(vocabulary.encode([sentence])[0]) > most)
+
+        return Layout.of(text, as_tag(language), is_too_long, lacking)
 
     def target_languages(self, languages: Sequence[Sequence[str]]) -> dict[str, torch.Tensor]:
         """The part of a batch that says which languages, equally many for each text, the decoder writes."""
@@ -196,21 +243,64 @@ class XBridgeProcessor(ProcessorMixin):
         """Decodes the `english_sequences` of `generate`'s output."""
         return [text.strip() for text in self.llm_vocabulary.decode(sequences, skip_special_tokens=True)]
 
-    def _prompt(self, task: str) -> Prompt:
+    def template(self, task: str) -> str:
         if task not in self.prompts:
             raise ValueError(f"Unknown task {task!r}. This processor has prompts for {', '.join(self.prompts)}.")
-        return Prompt(self.prompts[task], self.llm_vocabulary)
+        if self.prompts[task].count(SOURCE) != 1:
+            raise ValueError(f"The prompt {self.prompts[task]!r} must hold {SOURCE} exactly once.")
+        return self.prompts[task]
 
-    def _targets(self, english: list[str], text_target: Texts) -> dict[str, torch.Tensor]:
+    def _sources(self, texts: list[str], languages: list[str]) -> list[list[list[int]]]:
+        """The encoder's ids for each sentence of each text."""
+        rows = [[text] for text in texts]
+        for row, text, language in zip(rows, texts, languages, strict=True):
+            if self.split_sentences:  # a text of code or numbers alone has no sentence, and its start has to do
+                segments = self.layout(text, language, "encoder").segments or [(0, EXCERPT_CHARACTERS)]
+                row[:] = [text[start:end] for start, end in segments]
+        sentences = [sentence for row in rows for sentence in row]
+        tags = [language for row, language in zip(rows, languages, strict=True) for _ in row]
+        sources = self.encoder_vocabulary.sources(sentences, tags)
+        check_lengths(map(len, sources), sentences, "encoder", self.limits["encoder"])
+        return _regroup(sources, rows)
+
+    def _prompts(
+        self, texts: list[str], templates: list[str], slots: list[int], chats: Chats | None, task: str
+    ) -> dict[str, torch.Tensor]:
+        if chats is not None and len(chats) != len(texts):
+            raise ValueError(f"`context` has {len(chats)} entries for {len(texts)} texts. Pass a list for each.")
+        lead = [{"role": "system", "content": self.instruction}] if task != "translate" else []
+        contexts = [Context.of([*lead, *(chat or ())]) for chat in chats or [None] * len(texts)]
+        typed = self.llm_vocabulary.encode(texts) if TEXT in templates[0] else [[]] * len(texts)
+        prompts = [self._writer.fill(*row) for row in zip(templates, typed, slots, contexts, strict=True)]
+        check_lengths((len(prompt) + 1 for prompt in prompts), texts, "llm", self.limits["llm"])
+        ids, mask = pad_ids(prompts, self.llm_vocabulary.pad_id, left=True)
+        return {"prompt_ids": ids, "prompt_attention_mask": mask, "end_ids": torch.full((len(texts),), self.end_id)}
+
+    def _targets(self, english: list[str], text_target: Texts, languages: list[str]) -> dict[str, torch.Tensor]:
         vocabulary, limit = self.translator_vocabulary, self.limits["translator"]
-        texts = check_texts(text_target, "text_target", limit, count=len(english))
-        targets = vocabulary.targets(texts)
-        check_lengths((len(ids) + 1 for ids in targets), texts, "translator", limit)
-        references = vocabulary.sources(english, [ENGLISH] * len(english))
-        check_lengths(map(len, references), english, "translator", limit)
-        english_ids, english_mask = pad_ids(references, vocabulary.pad_id)
-        target_ids, _ = pad_ids(targets, IGNORE_INDEX)
-        return {"target_ids": target_ids, "english_ids": english_ids, "english_attention_mask": english_mask}
+        texts = check_texts(text_target, "text_target", self.limits["llm"], count=len(english))
+        wholes = [[((0, len(answer)), (0, len(text)))] for answer, text in zip(english, texts, strict=True)]
+        pairs = wholes
+        if self.split_sentences:
+            pairs = [
+                pair_segments(self.layout(answer, ENGLISH, "translator"), self.layout(text, language, "translator"))
+                for answer, text, language in zip(english, texts, languages, strict=True)
+            ]
+        said = [answer[slice(*part)] for answer, row in zip(english, pairs, strict=True) for part, _ in row]
+        written = [text[slice(*part)] for text, row in zip(texts, pairs, strict=True) for _, part in row]
+        targets, references = vocabulary.targets(written), vocabulary.sources(said, [ENGLISH] * len(said))
+        check_lengths((len(ids) + 1 for ids in targets), written, "translator", limit)
+        check_lengths(map(len, references), said, "translator", limit)
+        english_ids, english_mask = pad_numbered(_regroup(references, pairs), vocabulary.pad_id)
+        target_ids, target_segments = pad_numbered(_regroup(targets, pairs), IGNORE_INDEX)
+        batch = {"target_ids": target_ids, "english_ids": english_ids, "english_attention_mask": english_mask}
+        if pairs != wholes:
+            spans = []
+            for tokens, row in zip(self.llm_vocabulary.spans(english), pairs, strict=True):
+                ends = [end for _, end in tokens]
+                spans.append([place for part, _ in row for place in token_range(len(ends), ends.__getitem__, *part)])
+            batch |= {"segment_spans": pad_ids(spans, 0)[0].unflatten(1, (-1, 2)), "target_segments": target_segments}
+        return batch
 
     # ProcessorMixin has no optional tokenizers, and loads the LLM's in place of one whose folder is missing.
     # So it handles only the LLM's, and the methods below handle the others.
@@ -224,7 +314,8 @@ class XBridgeProcessor(ProcessorMixin):
         """Does nothing, or Transformers would copy this file alone into checkpoints."""
 
     def to_dict(self) -> dict[str, Any]:
-        settings = ("prompts", "task", "end_token", "use_decoder", "limits", "auto_map")
+        settings = ("prompts", "bare_prompts", "turn", "task", "instruction", "end_token", "use_decoder", "limits")
+        settings += ("split_sentences", "auto_map")  # type: ignore[assignment]
         return {
             "processor_class": type(self).__name__,
             **{name: getattr(self, name) for name in settings},
@@ -262,3 +353,8 @@ class XBridgeProcessor(ProcessorMixin):
                     "rebuild the processor with `XBridgeProcessor.from_backbones`."
                 ) from error
         return super()._resolve_subprocessors(pretrained_model_name_or_path, processor_dict, **kwargs)
+
+
+def _regroup(flat: list[Any], rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    items = iter(flat)
+    return [list(islice(items, len(row))) for row in rows]

@@ -2,81 +2,135 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .packing import SOURCE_SLOT
+from .packing import SOURCE_SLOT, as_context
 from .vocabularies import Vocabulary
 
-SOURCE, TEXT, ANSWER = "{source}", "{text}", "{answer}"
-FIELDS = re.compile(f"({re.escape(SOURCE)}|{re.escape(TEXT)})")
+SOURCE, TEXT, SYSTEM, HISTORY = "{source}", "{text}", "{system}", "{history}"
+USER, ASSISTANT = "{user}", "{assistant}"
+FROM, INTO = "{source_language}", "{target_language}"
+FIELDS = re.compile(f"({'|'.join(map(re.escape, (SOURCE, TEXT, SYSTEM, HISTORY, USER, ASSISTANT)))})")
 
-# For each task, a system message and a user's message.
+# For the bridge and for the bare LLM, each task's system message and user's message.
 CHAT_PROMPTS = {
-    "translate": ("Repeat the user's sentence in fluent English.", SOURCE),
-    "answer": (
-        "The user sends a request twice, as a gloss and in its own language. Answer in English.",
-        f"{SOURCE}\n{TEXT}",
-    ),
+    "prompts": {
+        "translate": ("Repeat the user's sentence in fluent English.", SOURCE),
+        "answer": (
+            f"The user sends a request twice, as a gloss and in its own language. Answer in English.{SYSTEM}",
+            f"{HISTORY}{SOURCE}\n{TEXT}",
+        ),
+    },
+    "bare_prompts": {
+        "translate": (
+            "You are a translator. Reply with the translation alone.",
+            f"Translate this text from {FROM} into {INTO}:\n{TEXT}",
+        ),
+        "answer": (f"You are a helpful assistant. Answer in {INTO}.{SYSTEM}", f"{HISTORY}{TEXT}"),
+    },
 }
 # The paper's: nothing in stage 1, and then Alpaca's format (Taori et al., 2023).
+ALPACA = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+ALPACA_TURN = f"{SYSTEM}\n\n### Instruction:\n{HISTORY}{TEXT}\n\n### Response:\n"
 PLAIN_PROMPTS = {
-    "translate": SOURCE,
-    "answer": f"{SOURCE}Below is an instruction that describes a task. Write a response that appropriately completes "
-    f"the request.\n\n### Instruction:\n{TEXT}\n\n### Response:\n",
+    "prompts": {"translate": SOURCE, "answer": f"{SOURCE}{ALPACA}{ALPACA_TURN}"},
+    "bare_prompts": {"translate": f"{FROM}: {TEXT}\n{INTO}:", "answer": f"{ALPACA} Answer in {INTO}.{ALPACA_TURN}"},
 }
+PLAIN_TURN = f"{USER}\n\n### Response:\n{ASSISTANT}\n\n### Instruction:\n"
 
 
-def default_prompts(tokenizer: PreTrainedTokenizerBase, use_chat_template: bool = True) -> tuple[dict[str, str], str]:
-    """Returns each task's template and the token that ends an answer.
+@dataclass(frozen=True)
+class Context:
+    """What the LLM reads before a request: a system prompt, and earlier pairs of request and answer."""
+
+    system: str = ""
+    turns: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, messages: Sequence[Any] | None) -> "Context":
+        """Reads chat messages: any system messages, and then the user's and the assistant's in turn."""
+        messages = list(messages or ())
+        if not all(isinstance(each, dict) and isinstance(each.get("content"), str) for each in messages):
+            raise ValueError('A chat message is not of the form {"role": "user", "content": "some text"}. Make it so.')
+        system = [each["content"] for each in messages if each.get("role") == "system"]
+        turns = [each["content"] for each in messages[len(system) :]]
+        roles = [each.get("role") for each in messages]
+        if roles[len(system) :] != ["user", "assistant"] * (len(turns) // 2):
+            raise ValueError(
+                f"A chat has the roles {roles} before its last request. Put any 'system' message first, and then "
+                "'user' and 'assistant' in turn."
+            )
+        return cls("\n".join(filter(None, system)), tuple(zip(turns[::2], turns[1::2], strict=True)))
+
+    def messages(self) -> list[dict[str, str]]:
+        turns = [pair for turn in self.turns for pair in zip(("user", "assistant"), turn, strict=True)]
+        system = [("system", self.system)] if self.system else []
+        return [{"role": role, "content": text} for role, text in system + turns]
+
+
+def default_templates(tokenizer: PreTrainedTokenizerBase, use_chat_template: bool = True) -> dict[str, Any]:
+    """The processor's `prompts`, `bare_prompts`, `turn` and `end_token`.
 
     Chat templates are rendered once and stored, since some hold today's date and would drift after training.
     """
     if not (use_chat_template and tokenizer.chat_template):
         start = tokenizer.bos_token or ""
-        return {task: start + prompt for task, prompt in PLAIN_PROMPTS.items()}, tokenizer.eos_token
-    return {task: _chat(tokenizer, *turns) for task, turns in CHAT_PROMPTS.items()}, _end_of_turn(tokenizer)
+        plain = {name: {task: start + each for task, each in tasks.items()} for name, tasks in PLAIN_PROMPTS.items()}
+        return {**plain, "turn": PLAIN_TURN, "end_token": tokenizer.eos_token}
+    chat = {
+        name: {task: _chat(tokenizer, *each) for task, each in tasks.items()} for name, tasks in CHAT_PROMPTS.items()
+    }
+    rendered = _render(tokenizer, ("user", USER), ("assistant", ASSISTANT), ("user", TEXT))
+    turn = rendered[rendered.index(USER) : rendered.index(TEXT)]
+    closing = turn.partition(ASSISTANT)[2].lstrip()
+    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    end_token = next((token for token in special if closing.startswith(token)), tokenizer.eos_token)
+    return {**chat, "turn": turn, "end_token": end_token}
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, *turns: tuple[str, str]) -> str:
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=False)
 
 
 def _chat(tokenizer: PreTrainedTokenizerBase, system: str, user: str) -> str:
-    def render(*turns: tuple[str, str]) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-
     try:
-        return render(("system", system), ("user", user))
+        return _render(tokenizer, ("system", system), ("user", user))
     except TemplateError:  # Gemma 2 and early Mistrals have no system role
-        return render(("user", f"{system}\n{user}"))
+        return _render(tokenizer, ("user", f"{system}\n{user}"))
 
 
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> str:
-    chat = [{"role": "user", "content": TEXT}, {"role": "assistant", "content": ANSWER}]
-    closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(ANSWER)[2].lstrip()
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    return next((token for token in special if closing.startswith(token)), tokenizer.eos_token)
+class PromptWriter:
+    """Tokenises templates apart from the users' text, so that only a template can hold control tokens."""
 
+    def __init__(self, vocabulary: Vocabulary, turn: str) -> None:
+        self.vocabulary, self.turn = vocabulary, turn
+        self._markup: dict[str, list[int]] = {}
 
-class Prompt:
-    """A template, tokenised apart from the users' text so that only the template can hold control tokens."""
+    def fill(self, template: str, text: list[int], source_length: int, context: Context) -> list[int]:
+        values = {TEXT: text, SOURCE: [SOURCE_SLOT] * (source_length + 1)}  # one more for the boundary
+        for field, ids in {SYSTEM: self._system(context), HISTORY: self._history(context)}.items():
+            if ids and field not in template:
+                raise ValueError(f"This prompt has no {field}. Pass `task='answer'`, or add that field to the prompt.")
+            values[field] = list(map(as_context, ids))
+            template = template if ids else template.replace(field, "")
+        return self._substitute(template, values)
 
-    def __init__(self, template: str, vocabulary: Vocabulary) -> None:
-        if template.count(SOURCE) != 1:
-            raise ValueError(f"The prompt {template!r} must hold {SOURCE} exactly once.")
-        self.vocabulary = vocabulary
-        self.parts = [part for part in FIELDS.split(template) if part]
+    def _system(self, context: Context) -> list[int]:
+        return self.vocabulary.encode([f"\n{context.system}"])[0] if context.system else []
 
-    def fill(self, texts: Sequence[str], sources: Sequence[Sequence[int]]) -> list[list[int]]:
-        rows: list[list[int]] = [[] for _ in texts]
-        for part in self.parts:
-            if part == SOURCE:
-                pieces = [[SOURCE_SLOT] * (len(source) + 1) for source in sources]  # one more for the boundary
-            elif part == TEXT:
-                pieces = self.vocabulary.encode(texts)
-            else:
-                pieces = [self.vocabulary.encode_markup(part)] * len(texts)
-            for row, piece in zip(rows, pieces, strict=True):
-                row += piece
-        return rows
+    def _history(self, context: Context) -> list[int]:
+        turns = (dict(zip((USER, ASSISTANT), self.vocabulary.encode(turn), strict=True)) for turn in context.turns)
+        return [token for turn in turns for token in self._substitute(self.turn, turn)]
+
+    def _substitute(self, template: str, values: dict[str, list[int]]) -> list[int]:
+        ids = []
+        for part in filter(None, FIELDS.split(template)):
+            if part not in values and part not in self._markup:
+                self._markup[part] = self.vocabulary.encode_markup(part)
+            ids += values[part] if part in values else self._markup[part]
+        return ids

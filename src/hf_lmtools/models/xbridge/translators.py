@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ...nn.attention import attention_for_any_shape
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
-from ...nn.views import with_module
+from ...nn.views import with_modules
 from .attention import PACKED_ATTENTION
 from .decoding import StackDecoding, TranslatorDecoding
 from .stacks import decode_packed, encode_packed
@@ -73,10 +73,8 @@ class Translator:
 
     def with_cross_attention(self, modules: Iterable[nn.Module]) -> "Translator":
         """A view that shares every other module with this translator, which stays as it is."""
-        view = self.model
-        for name, module in zip(self.cross_attention_names(), modules, strict=True):
-            view = with_module(view, name, module)
-        return Translator(view, self.compile)
+        replacements = dict(zip(self.cross_attention_names(), modules, strict=True))
+        return Translator(with_modules(self.model, replacements), self.compile)
 
     @attention_for_any_shape()
     def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:

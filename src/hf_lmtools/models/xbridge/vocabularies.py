@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, T5Tokenizer
 
 from ...nn.ragged import pad_ids
-from .languages import parse_tag, resolve_code
+from ...text.languages import as_tag, parse_tag, resolve_code
 
 # Tokenizers keep their options as mutable state, so two threads must not be inside one at once.
 _TOKENIZER_LOCK = threading.Lock()
+# NLLB has no curly quotes.
+STRAIGHT_QUOTES = dict.fromkeys("\u201c\u201d\u201e\xab\xbb\u2039\u203a\u201a\u2018", '"') | {"\u2019": "'"}
 
 
 class Vocabulary:
@@ -73,10 +75,34 @@ class Vocabulary:
 class EncoderVocabulary(Vocabulary):
     """An encoder that reads any language unannounced, such as XLM-R or mT5."""
 
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer)
+        self._is_lacking: dict[str, bool] = {}
+
+    @cached_property
+    def _straighten(self) -> dict[int, str]:
+        return {ord(quote): STRAIGHT_QUOTES[quote] for quote in self.lacking("".join(STRAIGHT_QUOTES))}
+
+    def lacking(self, text: str) -> set[str]:
+        """The characters of `text` that would become `<unk>`."""
+        characters = {character for character in set(text) if not character.isspace()}
+        if new := [character for character in characters if character not in self._is_lacking]:
+            rows = super().encode(new)
+            self._is_lacking.update(
+                (each, self.tokenizer.unk_token_id in ids) for each, ids in zip(new, rows, strict=True)
+            )
+        return {character for character in characters if self._is_lacking[character]}
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return super().encode([text.translate(self._straighten) for text in texts])
+
+    def spans(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        return super().spans([text.translate(self._straighten) for text in texts])
+
     def source_code(self, tag: str) -> str:
-        if parse_tag(tag) is None:
-            raise ValueError(f"Unknown language {tag!r}. Use an ISO tag such as 'de' or 'pt-BR'.")
-        return tag
+        if parse_tag(as_tag(tag)) is None:
+            raise ValueError(f"Unknown language {tag!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
+        return as_tag(tag)
 
     def source_frame(self, tag: str) -> tuple[list[int], list[int]]:
         """The ids that go before and after a source text."""
@@ -91,6 +117,9 @@ class EncoderVocabulary(Vocabulary):
 
 class TranslatorVocabulary(EncoderVocabulary):
     """A translator, which is told the language to write by a marker."""
+
+    reads_its_languages = False
+    """T5 reads only English."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, markers: dict[str, list[int]]) -> None:
         super().__init__(tokenizer)
@@ -113,6 +142,8 @@ class TranslatorVocabulary(EncoderVocabulary):
 class CodedVocabulary(TranslatorVocabulary):
     """NLLB, M2M100 and mBART-50, which have one token a language, for source and target alike."""
 
+    reads_its_languages = True
+
     @cached_property
     def control_ids(self) -> frozenset[int]:
         return super().control_ids | {marker[0] for marker in self.markers.values()}
@@ -127,6 +158,8 @@ class CodedVocabulary(TranslatorVocabulary):
 
 class MadladVocabulary(TranslatorVocabulary):
     """MADLAD-400, whose `<2xx>` tags are ordinary pieces to its tokenizer."""
+
+    reads_its_languages = True
 
     @cached_property
     def control_ids(self) -> frozenset[int]:

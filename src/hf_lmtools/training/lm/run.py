@@ -1,6 +1,5 @@
 """Carries out a recipe: reads the text, makes a tokenizer, trains, and saves the model."""
 
-import json
 import logging
 import math
 from dataclasses import dataclass
@@ -52,12 +51,10 @@ def train_lm(recipe: LMRecipe) -> LMTrainingResult:
     steps = recipe.max_steps or math.ceil(recipe.epochs * len(text) / recipe.batch_size)
     arguments = _arguments(recipe, folder, steps, validation is not None, state.num_processes)
 
-    if state.is_main_process:
-        by_content = ("output_dir", "overwrite", "data", "validation_data", "tokenizer")
-        settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
-        contents = {"data": digest([documents, held_out]), "tokenizer": digest(tokenizer.get_vocab())}
-        folder.open(settings | contents | {"number of processes": state.num_processes})
-    state.wait_for_everyone()
+    by_content = ("output_dir", "overwrite", "data", "validation_data", "tokenizer")
+    settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
+    contents = {"data": digest([documents, held_out]), "tokenizer": digest(tokenizer.get_vocab())}
+    folder.open(settings | contents | {"number of processes": state.num_processes})
 
     set_seed(recipe.seed)
     model = model_for(config)
@@ -71,13 +68,7 @@ def train_lm(recipe: LMRecipe) -> LMTrainingResult:
     if validation is not None:
         loss = loss_per_token(model, validation, recipe.device_batch_size)
         scores = {"loss": loss, "perplexity": math.exp(loss)}
-    if state.is_main_process:
-        tokenizer.save_pretrained(folder.path)
-        model.save_pretrained(folder.path)
-        (folder.path / "validation.json").write_text(json.dumps(scores, indent=2))
-    state.wait_for_everyone()
-    if state.is_main_process:
-        folder.close()
+    folder.finish(scores, tokenizer, model)
     return LMTrainingResult(model, tokenizer, scores, trainer.state.log_history)
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...models.xbridge.languages import ENGLISH
 from ...models.xbridge.vocabularies import EncoderVocabulary, Vocabulary
 from ...nn.ragged import pad_ids
+from ...text.languages import ENGLISH
 
 MAX_LINKS = 32  # a token, or memory would grow with the square of the sentences' length
 TEMPERATURE = 0.1

@@ -7,15 +7,13 @@ from transformers import AutoModelForSeq2SeqLM
 
 from ...data.corpus import Corpus
 from ...metrics.translation import translation_scores
-from ...models.xbridge.languages import ENGLISH, parse_tag
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.plain_translation import translate_plainly
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.vocabularies import TranslatorVocabulary
 from ...nn.precision import default_device
 from ...pipelines.answering import answer_texts
-
-MAX_ANSWER_TOKENS = 96
+from ...text.languages import ENGLISH, parse_tag
 
 
 @dataclass
@@ -29,17 +27,14 @@ class Direction:
 
 
 def compare_with_plain_translation(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> list[Direction]:
-    """Scores each of the corpus's first two languages into English and into the other."""
+    """Scores each of the corpus's first two languages into English and into the other, through the mappings."""
     model.to(default_device())
     languages, references = list(corpus.sources)[:2], {ENGLISH: corpus.english, **corpus.targets}
     directions = []
     for source in languages:
         texts = corpus.sources[source]
         targets = [ENGLISH, *(language for language in languages if language != source and processor.use_decoder)]
-        count = len(texts)
-        answers = answer_texts(
-            model, processor, texts, [source] * count, [targets] * count, max_new_tokens=MAX_ANSWER_TOKENS
-        )
+        answers = answer_texts(model, processor, texts, src_lang=source, tgt_langs=targets, route="mappings")
         plain = _plain_translator(model, processor, texts, source)
         for column, target in enumerate(targets):
             outputs = [row[column]["generated_text"] for row in answers]

@@ -1,5 +1,6 @@
 """Keeps the LLM's states for one block of rows, so that the decoder side can train on them without the LLM."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,7 @@ from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.ragged import batches_by_length
 
 SAMPLED_WEIGHTS = 4
-RowKey = tuple[str, str, str]
+RowKey = tuple[str, ...]
 
 
 class KeptStates:
@@ -21,7 +22,7 @@ class KeptStates:
 
     def __init__(self, model: XBridgeForConditionalGeneration, collator: XBridgeCollator, batch_size: int) -> None:
         self.model, self.batch_size = model, batch_size
-        self.collator = XBridgeCollator(collator.processor, with_targets=False)
+        self.collator = dataclasses.replace(collator, with_targets=False)
         self._states: dict[RowKey, Tensor] = {}
         self._origin: object = None
 
@@ -47,13 +48,14 @@ class KeptStates:
 
     def _current_origin(self) -> object:
         """Cheap enough for every step. Version counters see any write but those to `.data`, which samples catch."""
-        modules = [self.model.encoder_mapping, *(backbone for _, backbone in self.model.named_backbones())]
+        model = self.model
+        modules = filter(None, [model.encoder_mapping, model.llm_lora, *(each for _, each in model.named_backbones())])
         weights = [parameter for module in modules for parameter in module.parameters()]
         samples = torch.cat([weight.detach().flatten()[:SAMPLED_WEIGHTS].to(self.model.device) for weight in weights])
         processor = self.collator.processor
         versions = [(weight.data_ptr(), weight._version) for weight in weights]
-        return versions, samples.tolist(), processor.prompts[processor.task]
+        return versions, samples.tolist(), processor.prompts[processor.task], processor.instruction
 
 
 def _key(row: Row) -> RowKey:
-    return row["source"], row["src_lang"], row["english"]
+    return row["source"], row["src_lang"], row["english"], str(row.get("context"))

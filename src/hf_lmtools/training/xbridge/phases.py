@@ -26,10 +26,11 @@ def plan_phases(
 ) -> dict[str, tuple[str, XBridgeTrainingArguments]]:
     """The task and the arguments of each phase that runs, made first so that a mistake in them shows at once."""
     check_names("training", recipe.training, XBridgeTrainingArguments)
+    is_new = recipe.start_from is None
     # Apart, stage 1's two sides are stages 2 and 3 on translation data.
     table = {
-        "stage1": ("translate", 1 if recipe.joint else 2, True),
-        "stage1_decoder": ("translate", 3, has_decoder and not recipe.joint),
+        "stage1": ("translate", 1 if recipe.joint else 2, is_new),
+        "stage1_decoder": ("translate", 3, is_new and has_decoder and not recipe.joint),
         "stage2": ("answer", 2, recipe.task_data is not None),
         "stage3": ("answer", 3, recipe.task_data is not None and has_decoder),
     }

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..options import check_positive
+from .routes import METRICS
 
 
 @dataclass
@@ -55,18 +56,28 @@ class Recipe:
 
     Args:
         output_dir: where the bridge is saved. An interrupted run in it is resumed.
+        start_from: a trained bridge, on which only stages 2 and 3 then run.
         llm: the frozen English LLM: a model id or a folder.
         translator: NLLB, M2M100, mBART-50, T5 or MADLAD-400.
         encoder: a separate model to read with.
-        languages: the languages to train on besides English, as ISO tags or the translator's codes.
+        languages: the languages to train on besides English, as names, ISO tags or the translator's codes.
+        unseen_languages: further languages, which get a route but no training.
         data: aligned files' common start, English text, or a table. Without it, the LLM writes the English.
         validation_data: like data; by default, sentences are held out of data.
-        task_data: a table of source, src_lang, english, target and tgt_lang, on which stages 2 and 3 then run.
+        task_data: instruction data or prompts alone, on which stages 2 and 3 then run.
+        instruction: the task in words, as the system prompt on every route.
+        metric: what routes for the task are chosen by: chrf, rouge_l, or the accuracy of the last number.
+        max_task_rows: trains on a sample of task_data of this size.
+        languages_per_row: how many of the languages each English task row is put into.
+        max_answer_tokens: the longest answer that the LLM writes to a prompt; longer ones are left out.
+        lora: fields of PEFT's LoraConfig, or {} for rank 16, for an adapter on the LLM in the last encoder-side stage.
+        route_rows: validation rows a language that its routes are chosen on; 0 leaves all to the cascade.
         max_sentences: trains on a sample of data of this size.
         written_sentences: how many sentences the LLM writes when there is no data.
         validation_sentences: how many sentences, and how many task rows, validation uses.
         synthetic_sources: has the encoder read machine translations even where data has human ones.
         use_chat_template: prompts the LLM through its chat template, if it has one.
+        split_sentences: encodes and decodes sentence by sentence; the paper takes whole texts.
         prompts: own templates for the tasks "translate" and "answer".
         bridge: fields of XBridgeConfig.
         dtype: the backbones' type; auto is bfloat16 where the hardware is fast at it.
@@ -82,18 +93,28 @@ class Recipe:
     """
 
     output_dir: str
-    llm: str
-    languages: list[str]
+    llm: str | None = None
+    languages: list[str] = field(default_factory=list)
     translator: str | None = None
     encoder: str | None = None
+    start_from: str | None = None
+    unseen_languages: list[str] = field(default_factory=list)
     data: Any = None
     validation_data: Any = None
     task_data: Any = None
+    instruction: str | None = None
+    metric: str = "chrf"
+    max_task_rows: int | None = None
+    languages_per_row: int = 2
+    max_answer_tokens: int = 512
+    lora: dict[str, Any] | None = None
+    route_rows: int = 200
     max_sentences: int | None = None
     written_sentences: int = 20_000
     validation_sentences: int = 200
     synthetic_sources: bool = False
     use_chat_template: bool = True
+    split_sentences: bool = True
     prompts: dict[str, str] = field(default_factory=dict)
     bridge: dict[str, Any] = field(default_factory=dict)
     dtype: str = "auto"
@@ -110,3 +131,14 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.dtype not in ("auto", "bfloat16", "float32"):
             raise ValueError(f"`dtype` is {self.dtype!r}; it must be auto, bfloat16 or float32.")
+        if self.metric not in METRICS:
+            raise ValueError(f"`metric` is {self.metric!r}; it must be one of {', '.join(METRICS)}.")
+        if self.llm is None and self.start_from is None:
+            raise ValueError("Pass an `llm` for a new bridge, or a trained one as `start_from`.")
+        if self.start_from is not None and (self.task_data is None or self.data is not None):
+            raise ValueError("With `start_from`, only stages 2 and 3 run. Pass `task_data`, and no `data`.")
+        check_positive(self, "max_sentences", "max_task_rows", "languages_per_row", "max_answer_tokens")
+
+    @property
+    def backbones(self) -> dict[str, Any]:
+        return {"translator": self.translator, "llm": self.llm, "encoder": self.encoder}

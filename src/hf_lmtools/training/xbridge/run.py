@@ -1,25 +1,28 @@
 """Carries out a recipe: reads and checks the data, completes it, trains each phase, and saves the bridge."""
 
-import json
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import set_seed
+from transformers import AutoConfig, set_seed
 
 from ...data.cache import digest
-from ...data.corpus import Corpus, Row, TranslationRows
+from ...data.corpus import Corpus
+from ...models.xbridge.configuration_xbridge import XBridgeConfig
+from ...models.xbridge.llm_lora import lora_config
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...nn.checksum import weight_checksum
+from ...text.languages import match_code
 from ..options import uses_cpu
 from ..run_folder import RunFolder
 from .phases import plan_phases, train_phase
 from .recipe import Recipe
 from .recipe_data import RecipeData
+from .routes import choose_routes
 from .warm_start import warm_start_encoder
 
 logger = logging.getLogger(__name__)
@@ -31,67 +34,95 @@ class TrainingResult:
     processor: XBridgeProcessor
     validation: Corpus
     scores: dict[str, dict[str, float]]
-    """The last validation of each phase."""
+    """The last validation of each phase, and each route's score for each side of each language."""
 
 
 def train_bridge(recipe: Recipe) -> TrainingResult:
     """Trains the bridge that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
     folder = RunFolder(recipe.output_dir, recipe.overwrite)
     state = PartialState(cpu=uses_cpu(recipe.training))
-    backbones: dict[str, Any] = {"translator": recipe.translator, "llm": recipe.llm, "encoder": recipe.encoder}
-    processor = XBridgeProcessor.from_backbones(
-        **backbones,
-        use_decoder=recipe.bridge.get("use_decoder", True),
-        use_chat_template=recipe.use_chat_template,
-        prompts=recipe.prompts,
-    )
+    processor, earlier_languages = _processor(recipe)
     phases = plan_phases(recipe, processor.use_decoder, folder, state.num_processes)
-    data = RecipeData.read(recipe, processor)
+    last_task = "translate" if recipe.task_data is None else "answer"
+    warms = recipe.start_from is None and recipe.warm_start.encoder_steps > 0
+    if recipe.lora is not None:
+        lora_config(recipe.lora)
+    data = RecipeData.read(recipe, processor, recipe.languages or earlier_languages)
 
     set_seed(recipe.seed)
-    dtype = recipe.dtype if recipe.dtype == "auto" else getattr(torch, recipe.dtype)
-    model = Bridge.from_backbones(**backbones, dtype=dtype, **recipe.bridge).to(state.device)
+    model = _model(recipe).to(state.device)
+    corpus, validation, splits = Corpus([]), Corpus([]), {}
     with state.main_process_first():
-        corpus, validation = data.complete(recipe, model, processor)
-    if state.is_main_process:
-        folder.open(_settings(recipe, model, [vars(corpus), data.task_rows], state.num_processes))
-    state.wait_for_everyone()
+        if warms or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
+            corpus, validation = data.translations(model)
+            splits["translate"] = data.translation_split(corpus, validation)
+        if last_task == "answer":
+            splits["answer"] = data.task_split(model)
+    folder.open(_settings(recipe, model, [vars(corpus), data.task_rows], state.num_processes))
 
-    def finish(step: str, scores: dict[str, float]) -> None:
-        if state.is_main_process:
-            folder.mark_finished(step, model, scores)
-        state.wait_for_everyone()
-
-    if recipe.warm_start.encoder_steps and not folder.load_if_finished("warm_start", model):
+    if warms and not folder.load_if_finished("warm_start", model):
         sample = corpus.sample(math.ceil(recipe.warm_start.texts / (len(corpus.sources) + 1)), recipe.seed)
         warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed)
-        finish("warm_start", {})
-
-    rows: dict[str, tuple[Sequence[Row], Sequence[Row]]] = {
-        "translate": (TranslationRows(corpus), TranslationRows(validation)),
-        "answer": data.split_task_rows(recipe),
-    }
+        folder.mark_finished("warm_start", model, {})
     for name, (task, arguments) in phases.items():
-        processor.task = task
+        if task == last_task and name in ("stage1", "stage2"):
+            _prepare_encoder_side(model, recipe, is_new_task=task != processor.task)
+        processor.task, split = task, splits[task]
         if not folder.load_if_finished(name, model):
             logger.info("Training %s", name)
-            finish(name, train_phase(model, processor, arguments, *rows[task], folder.last_checkpoint(name)))
+            checkpoint = folder.last_checkpoint(name)
+            folder.mark_finished(
+                name, model, train_phase(model, processor, arguments, split.training, split.validation, checkpoint)
+            )
     scores = {name: folder.scores(name) for name in phases}
 
+    processor.task, model.config.routes = last_task, {}  # what was chosen earlier was chosen for other weights
+    model.config.languages += [tag for tag in data.languages if not match_code(tag, tuple(model.config.languages))]
     model.set_stage(1).eval()
-    if state.is_main_process:
-        model.save_pretrained(folder.path)
-        processor.save_pretrained(folder.path)
-        (folder.path / "validation.json").write_text(json.dumps(scores, indent=2))
-    state.wait_for_everyone()
-    if state.is_main_process:
-        folder.close()
+    if recipe.route_rows:
+        metric = "chrf" if last_task == "translate" else recipe.metric
+        scores |= choose_routes(model, processor, splits[last_task].routing, metric, recipe.route_rows)
+    folder.finish(scores, model, processor)
     return TrainingResult(model, processor, validation, scores)
 
 
+def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
+    """Also returns the languages of the bridge that the recipe starts from."""
+    if recipe.start_from is None:
+        options: dict[str, Any] = {"use_chat_template": recipe.use_chat_template, "prompts": recipe.prompts}
+        options |= {"use_decoder": recipe.bridge.get("use_decoder", True), "split_sentences": recipe.split_sentences}
+        processor, languages = XBridgeProcessor.from_backbones(**recipe.backbones, **options), []
+    else:
+        if not isinstance(config := AutoConfig.from_pretrained(recipe.start_from), XBridgeConfig):
+            raise ValueError(
+                f"{recipe.start_from} is no bridge. Pass the output_dir of an earlier run as `start_from`."
+            )
+        processor, languages = XBridgeProcessor.from_pretrained(recipe.start_from), config.languages
+        processor.prompts |= recipe.prompts
+    if recipe.instruction is not None:
+        processor.instruction = recipe.instruction
+    return processor, languages
+
+
+def _model(recipe: Recipe) -> Bridge:
+    dtype = recipe.dtype if recipe.dtype == "auto" else getattr(torch, recipe.dtype)
+    if recipe.start_from is None:
+        return Bridge.from_backbones(**recipe.backbones, dtype=dtype, **recipe.bridge)
+    return Bridge.from_pretrained(recipe.start_from, **recipe.backbones, dtype=dtype, **recipe.bridge)
+
+
+def _prepare_encoder_side(model: Bridge, recipe: Recipe, is_new_task: bool) -> None:
+    if is_new_task and (offsets := model.encoder_mapping.prompt_offsets) is not None:
+        offsets.data.zero_()  # they were learned for another prompt, and tell the LLM to repeat what it reads
+    if recipe.lora is not None and model.llm_lora is None:
+        set_seed(recipe.seed)
+        model.add_llm_lora(**recipe.lora)
+
+
 def _settings(recipe: Recipe, model: Bridge, data: object, processes: int) -> dict[str, Any]:
-    """What must be the same for a run to resume. Data and backbones count by content, not by name."""
-    by_content = ("output_dir", "overwrite", "data", "validation_data", "task_data", "llm", "translator", "encoder")
+    """What must be the same for a run to resume. Data and models count by content, not by name."""
+    by_content = ("output_dir", "overwrite", "data", "validation_data", "task_data", *recipe.backbones)
     settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
+    settings["start_from"] = recipe.start_from and weight_checksum(model.encoder_mapping)
     checksums = {role: record["checksum"] for role, record in model.config.backbones.items()}
     return settings | checksums | {"data": digest(data), "number of processes": processes}

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -95,7 +95,7 @@ class XBridgeTrainer(Trainer):
             return super().get_train_dataloader()
         if not len(self.train_dataset):
             raise ValueError("`train_dataset` is empty. Pass at least one row.")
-        collator = XBridgeCollator(self.data_collator.processor, self._trains_decoder_side)
+        collator = replace(self.data_collator, with_targets=self._trains_decoder_side)
         for rows in (self.train_dataset, self.eval_dataset):
             collator.check(() if rows is None or isinstance(rows, dict) else rows)
         self._schedule = schedule = self._plan()

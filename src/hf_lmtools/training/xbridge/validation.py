@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ...data.collator import pick
+from ...data.collator import chat_of, pick
 from ...data.corpus import Row
 from ...metrics.translation import translation_scores
-from ...models.xbridge.languages import ENGLISH
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...pipelines.answering import answer_texts
+from ...text.languages import ENGLISH
 
 SPARE_TOKENS = 8
 
@@ -22,10 +22,10 @@ def score_outputs(
     # Early in training, answers may never end.
     limit = max(map(len, processor.llm_vocabulary.encode(references["english"]))) + SPARE_TOKENS
     sources, source_languages = [row["source"] for row in rows], [row["src_lang"] for row in rows]
-    targets = [[language] for language in languages]
-    answers = [
-        answer for (answer,) in answer_texts(model, processor, sources, source_languages, targets, max_new_tokens=limit)
-    ]
+    options = {"src_lang": source_languages, "tgt_lang": languages, "max_new_tokens": limit}
+    # Repairs would hide what the mappings get wrong.
+    replies = answer_texts(model, processor, list(map(chat_of, rows)), route="mappings", repair=False, **options)
+    answers = [answer for (answer,) in replies]
     outputs = {"english": [answer["english_text"] for answer in answers]}
     if with_targets:
         references["target"] = [pick(row["target"], 0) for row in rows]

@@ -10,12 +10,12 @@ from transformers import get_linear_schedule_with_warmup
 
 from ...data.collator import pick
 from ...data.corpus import Corpus, Row
-from ...models.xbridge.languages import ENGLISH
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.translators import Translator
 from ...nn.precision import autocast_to
 from ...nn.ragged import batches_by_length, length_mask, pad_ids
+from ...text.languages import ENGLISH
 from .alignment import best_links, candidate_links, pool_onto_llm_tokens
 
 SENTENCES_PER_BATCH = 128

@@ -3,7 +3,7 @@ from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CO
 from transformers.models.mbart50.tokenization_mbart50 import FAIRSEQ_LANGUAGE_CODES as MBART
 from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as NLLB
 
-from hf_lmtools.models.xbridge.languages import resolve_code
+from hf_lmtools.text.languages import resolve_code
 
 TAGS = {
     "de": "deu_Latn", "DE": "deu_Latn", "deu": "deu_Latn", "pt-BR": "por_Latn", "zh": "zho_Hans", "zh-TW": "zho_Hant",
@@ -35,7 +35,7 @@ def test_other_families():
     ]
 
 
-@pytest.mark.parametrize("tag", ["German", "xx", "deu_Cyrl", "", "tlh", "<unk>"])
+@pytest.mark.parametrize("tag", ["Germish", "xx", "deu_Cyrl", "", "tlh", "<unk>"])
 def test_unknown_languages_are_never_guessed(tag):
     with pytest.raises(ValueError, match=r"Unknown language.*the closest are"):
         resolve_code(tag, NLLB)

@@ -1,15 +1,17 @@
-"""Finds a translator's own code for a language tag."""
+"""Languages: their names and tags, and a translator's own code for each."""
 
 import difflib
 from collections.abc import Collection
 from functools import lru_cache
 
-from langcodes import Language, LanguageTagError
+from langcodes import Language, LanguageTagError, find
 
 ENGLISH = "en"
 MAX_LISTED = 12
 # Individual languages that stand for a macrolanguage in NLLB, where CLDR names none.
 STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff"}
+UNSPACED_SCRIPTS = {"Hans", "Hant", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt"}
+UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
 
 @lru_cache(maxsize=4096)
@@ -22,6 +24,46 @@ def parse_tag(tag: str) -> Language | None:
     return language if language.language and language.is_valid() else None
 
 
+@lru_cache(maxsize=4096)
+def as_tag(language: str) -> str:
+    """Turns a name such as `German` or `Deutsch` into a tag, and leaves anything else as it is."""
+    language = language.strip()
+    if parse_tag(language) or (found := _named(language)) is None:
+        return language
+    # A name matches by its first words alone, which would take `German Sign` for German.
+    return language if found == _named(language.rpartition(" ")[0]) else found.to_tag()
+
+
+def _named(name: str) -> Language | None:
+    try:
+        return find(name)
+    except LookupError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def language_name(tag: str) -> str:
+    """In English, with the script or region only where the tag goes against the language's usual one."""
+    if (language := parse_tag(tag)) is None:
+        return tag
+    language = language.prefer_macrolanguage()
+    usual = Language.make(language.language).maximize()
+    script, region = (
+        None if part in (usual.script, usual.territory) else part for part in (language.script, language.territory)
+    )
+    return Language.make(language.language, script=script, territory=region).display_name()
+
+
+@lru_cache(maxsize=4096)
+def script_of(tag: str) -> str | None:
+    return None if (language := parse_tag(tag)) is None else language.maximize().script
+
+
+def has_spaces(tag: str) -> bool:
+    """Whether the language puts spaces between words."""
+    return script_of(tag) not in UNSPACED_SCRIPTS
+
+
 def same_language(first: str, second: str) -> bool:
     return first == second or match_code(first, (second,)) is not None
 
@@ -32,13 +74,15 @@ def is_english(tag: str) -> bool:
 
 def resolve_code(tag: str, codes: Collection[str]) -> str:
     """Returns the one of `codes` that `tag` means, or raises: a tokenizer would silently make it `<unk>`."""
-    if code := match_code(tag, tuple(codes)):
+    if code := match_code(as_tag(tag), tuple(codes)):
         return code
     if len(codes) <= MAX_LISTED:
         hint = f"The translator has {', '.join(sorted(codes))}"
     else:
         hint = f"Of its {len(codes)} codes, the closest are {', '.join(difflib.get_close_matches(tag, codes, 3, 0))}"
-    raise ValueError(f"Unknown language {tag!r}. Use one of the translator's codes or an ISO tag such as 'de'. {hint}.")
+    raise ValueError(
+        f"Unknown language {tag!r}. Use its name, an ISO tag such as 'de', or the translator's code. {hint}."
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,36 @@
+"""What the commands that run a bridge share."""
+
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+from transformers import AutoConfig
+
+from ..models.xbridge.configuration_xbridge import XBridgeConfig
+from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..pipelines.answering import DEFAULT_BATCH_SIZE
+
+
+def open_bridge(name: str) -> tuple[XBridgeConfig, XBridgeProcessor]:
+    """Enough to check texts and languages before the models load."""
+    if not isinstance(config := AutoConfig.from_pretrained(name), XBridgeConfig):
+        raise ValueError(f"{name} is no bridge. Pass the output_dir of `hf-lmtools train xbridge`.")
+    return config, XBridgeProcessor.from_pretrained(name)
+
+
+def add_generation_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--system_prompt", help="for every request, best in English")
+    parser.add_argument("--max_new_tokens", type=int | None, help="the LLM's longest answer")
+    parser.add_argument("--num_beams", type=int | None, help="the LLM's beams")
+    parser.add_argument("--generation", type=dict[str, Any], default={}, help="further settings for the LLM")
+    parser.add_argument("--decoder", type=dict[str, Any], default={}, help="settings for the translator's decoder")
+    parser.add_argument("--repair", type=bool, default=True, help="puts numbers, code, URLs and markup right")
+    parser.add_argument("--batch_size", type=int, default=DEFAULT_BATCH_SIZE, help="texts or segments at a time")
+
+
+def generation_options(args: Namespace) -> dict[str, Any]:
+    names = ("system_prompt", "max_new_tokens", "num_beams", "repair", "batch_size")
+    return (
+        {name: args[name] for name in names if args[name] is not None}
+        | args.generation
+        | {"decoder_kwargs": args.decoder}
+    )

@@ -1,0 +1,99 @@
+"""Reads instruction data in its usual shapes.
+
+A row holds an English `request`, or else a `source` and its `src_lang`. It may have the answer as `english`, that
+answer's translation as `target` with `tgt_lang`, and earlier chat messages as `context`.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..models.xbridge.prompts import Context
+from .corpus import Row
+from .files import TABLE_SUFFIXES, Table, read_lines, read_table
+
+# In order of preference, since a table may have several.
+CHAT_COLUMNS = ("messages", "conversations")
+REQUEST_COLUMNS = ("instruction", "question", "problem", "query", "prompt", "document", "article", "text", "input")
+ANSWER_COLUMNS = ("output", "response", "solution", "answer", "completion", "summary", "highlights", "english")
+INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
+SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+CALCULATION, FINAL_LINE = re.compile(r"<<[^<>]*=[^<>]*>>"), re.compile(r"\n#### (-?[\d,.]+)$")
+
+
+def read_task_rows(data: Any) -> list[Row]:
+    """Reads a table, a `datasets.Dataset`, a list of rows or of prompts, or a text file with a prompt a line."""
+    if isinstance(data, str | Path) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
+        data = [line for line in read_lines(Path(data)) if line]
+    if isinstance(data, list) and all(isinstance(row, str) for row in data):
+        data = {"prompt": data}
+    table = read_table(data, lambda name: name.lower() in ("source", *REQUEST_COLUMNS), header="question,answer")
+    columns = {column.lower(): column for column in table.columns}
+
+    def first_of(names: tuple[str, ...]) -> str | None:
+        return next((columns[name] for name in names if name in columns), None)
+
+    if chats := first_of(CHAT_COLUMNS):
+        return list(_chat_rows(table, chats))
+    if "src_lang" in columns or (request := first_of(REQUEST_COLUMNS)) is None:
+        return _translated_rows(table, columns)
+    fields = {"request": table.texts(request)}
+    if request.lower() == "instruction" and (extra := first_of(INPUT_COLUMNS)):
+        pairs = zip(fields["request"], table.texts(extra, may_be_empty=True, may_be_absent=True), strict=True)
+        fields["request"] = [f"{instruction}\n\n{more}".strip() for instruction, more in pairs]
+    if answer := first_of(ANSWER_COLUMNS):
+        fields["english"] = list(map(_as_prose, table.texts(answer)))
+    elif unknown := [name for name in columns if name in ("target", "label", "reply", "answers", "outputs")]:
+        raise ValueError(f"{table.name}: is {columns[unknown[0]]!r} the answer? Name it 'answer', or remove it.")
+    rows = _rows(fields)
+    if "system" in columns:
+        for row, system in zip(rows, table.texts(columns["system"], True, True), strict=True):
+            row["context"] = Context(system).messages()
+    return rows
+
+
+def _as_prose(answer: str) -> str:
+    """GSM8K's answers hold notes for a calculator, and end in a marker."""
+    return FINAL_LINE.sub(r"\nThe answer is \1.", CALCULATION.sub("", answer)) if FINAL_LINE.search(answer) else answer
+
+
+def _rows(fields: dict[str, list[str]]) -> list[Row]:
+    return [dict(zip(fields, cells, strict=True)) for cells in zip(*fields.values(), strict=True)]
+
+
+def _translated_rows(table: Table, columns: dict[str, str]) -> list[Row]:
+    wanted = ["source", "src_lang", "english", *["target", "tgt_lang"] * ("target" in columns)]
+    if missing := [column for column in wanted if column not in columns]:
+        raise ValueError(
+            f"{table.name} lacks the column {missing[0]!r}. Task data has the columns {', '.join(wanted)}; or, in "
+            "English, question and answer, instruction and output, text and summary, messages, or a prompt alone."
+        )
+    return _rows({name: table.texts(columns[name]) for name in (*wanted, "tgt_lang") if name in columns})
+
+
+def _chat_rows(table: Table, column: str) -> Iterator[Row]:
+    """A row for each of the user's messages."""
+    for record, place in zip(table.rows, table.places, strict=True):
+        try:
+            messages = [_message(message) for message in record.get(column) or ()]
+            unanswered = bool(messages) and messages[-1]["role"] == "user"
+            chat = Context.of(messages[:-1] if unanswered else messages)
+            turns = [*chat.turns, *[(messages[-1]["content"], None)] * unanswered]
+            if not turns or not all(text is None or text.strip() for turn in turns for text in turn):
+                raise ValueError("The chat or one of its messages is empty. Fill it in or remove the row.")
+        except (ValueError, AttributeError) as error:
+            cause = (
+                error
+                if isinstance(error, ValueError)
+                else f"{column!r} is no list of messages with texts. Make it one."
+            )
+            raise ValueError(f"{table.name}, {place}: {cause}") from None
+        for number, (request, answer) in enumerate(turns):
+            row = {"request": request.strip(), "context": Context(chat.system, chat.turns[:number]).messages()}
+            yield row if answer is None else row | {"english": answer.strip()}
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    role = str(message.get("role", message.get("from")))
+    return {"role": SHAREGPT_ROLES.get(role, role), "content": message.get("content", message.get("value"))}

@@ -1,0 +1,1 @@
+"""Holds a bridge against the cascade and the bare LLM."""

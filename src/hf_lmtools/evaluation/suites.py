@@ -1,0 +1,130 @@
+"""Test sets, in the layouts that they are published in."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..data.corpus import languages_in, match_sides, read_corpus
+from ..data.files import TABLE_SUFFIXES, read_cells
+from ..data.tasks import read_task_rows
+from ..metrics.answers import accuracy, final_number, rouge_l
+from ..metrics.score import Metric
+from ..metrics.translation import bleu, chrf_plus_plus
+from ..text.languages import ENGLISH, as_tag, is_english, parse_tag, same_language
+from ..text.numbers import respell
+
+NAME_FILLERS = {"mgsm", "xlsum", "test", "val", "valid", "validation", "dev", "devtest"}
+
+
+@dataclass
+class Suite:
+    """Requests in one language, and their references in each language that they are to be answered in."""
+
+    source: str
+    texts: list[str]
+    references: dict[str, list[str]] = field(default_factory=dict)
+
+    def first(self, count: int | None) -> "Suite":
+        return Suite(self.source, self.texts[:count], {tag: texts[:count] for tag, texts in self.references.items()})
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    metrics: dict[str, Metric]
+    """The first is the main one."""
+    read: Callable[[Path, Sequence[str]], list[Suite]]
+    languages: Callable[[Path], list[str]]
+    task: str = "answer"
+    instruction: str | None = None
+    """The system prompt for a bridge that has none of its own."""
+
+
+def read_translations(data: Path, languages: Sequence[str]) -> list[Suite]:
+    """`de` stands for both directions with English, and `de:fr` for that one."""
+    pairs = []
+    for entry in languages:
+        source, _, target = map(_tag, entry.partition(":"))
+        pairs += [(source, target)] if target else [(source, ENGLISH), (ENGLISH, source)] * (source != ENGLISH)
+    wanted = sorted({tag for pair in pairs for tag in pair} - {ENGLISH})
+    corpus = read_corpus(data, wanted)
+    sides = {ENGLISH: corpus.english, **corpus.sources}
+    suites: dict[str, Suite] = {}
+    _check_found(wanted, sides, data)
+    for source, target in pairs:
+        suites.setdefault(source, Suite(source, sides[source])).references[target] = sides[target]
+    return list(suites.values())
+
+
+def read_maths(data: Path, languages: Sequence[str]) -> list[Suite]:
+    """MGSM's files hold a question, a tab and a number in English notation, with no header."""
+    suites = []
+    for language, path in _files(data, languages).items():
+        questions, numbers = [], []
+        for place, cells in read_cells(path):
+            if len(cells) != 2 or (number := final_number(cells[1], ENGLISH)) is None:
+                raise ValueError(f"{path}, {place}: expected a question, a tab and a number, with no header.")
+            questions.append(cells[0])
+            numbers.append(number)
+        references = {ENGLISH: numbers, language: [respell(number, ENGLISH, language) for number in numbers]}
+        suites.append(Suite(language, questions, references))
+    return suites
+
+
+def read_summaries(data: Path, languages: Sequence[str]) -> list[Suite]:
+    """Tables of `text` and `summary`, as XL-Sum's are, or of any other shape that task data may have."""
+    suites = []
+    for language, path in _files(data, languages).items():
+        rows = read_task_rows(path)
+        if not all("request" in row and "english" in row for row in rows):
+            raise ValueError(f"{path} has no references. Give it the columns 'text' and 'summary'.")
+        suites.append(Suite(language, [row["request"] for row in rows], {language: [row["english"] for row in rows]}))
+    return suites
+
+
+def _files_by_name(data: Path) -> dict[str, Path]:
+    """Knows `mgsm_de.tsv`, `german_test.jsonl` and `chinese_simplified.jsonl`."""
+    files: dict[str, Path] = {}
+    for path in sorted(data.iterdir()) if data.is_dir() else [data]:
+        words = [word for word in re.split(r"[_. ]", path.stem) if word.lower() not in NAME_FILLERS]
+        tags = (as_tag(name) for name in ("_".join(words), " ".join(words), " ".join(reversed(words))))
+        tag = next(filter(parse_tag, tags), None)
+        if tag and path.suffix.lower() in TABLE_SUFFIXES and files.setdefault(tag, path) != path:
+            raise ValueError(f"{files[tag]} and {path} are both in {tag!r}. Pass one of them, or move the other.")
+    return files
+
+
+def _files(data: Path, languages: Sequence[str]) -> dict[str, Path]:
+    files, tags = _files_by_name(data), list(map(_tag, languages))
+    if not data.is_dir() and len(tags) == 1 and all(same_language(name, tags[0]) for name in files):
+        return {tags[0]: data}
+    found = match_sides(list(files), tags, data, "file")
+    _check_found(tags, found, data)
+    return {tag: files[found[tag]] for tag in tags}
+
+
+def _tag(language: str) -> str:
+    return ENGLISH if is_english(as_tag(language)) else as_tag(language)
+
+
+def _check_found(languages: Sequence[str], found: dict, data: Path) -> None:
+    if missing := [tag for tag in languages if tag not in found]:
+        raise ValueError(f"{data} has nothing in {', '.join(missing)}. Add that, or leave it out of the languages.")
+
+
+def _file_languages(data: Path) -> list[str]:
+    return list(_files_by_name(data))
+
+
+BENCHMARKS = {
+    "translation": Benchmark({"BLEU": bleu, "chrF++": chrf_plus_plus}, read_translations, languages_in, "translate"),
+    "maths": Benchmark(
+        {"accuracy": accuracy},
+        read_maths,
+        _file_languages,
+        instruction="Solve the problem step by step, and end with the answer as a number.",
+    ),
+    "summary": Benchmark(
+        {"ROUGE-L": rouge_l}, read_summaries, _file_languages, instruction="Summarise the text in one or two sentences."
+    ),
+}

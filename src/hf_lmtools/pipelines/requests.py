@@ -1,0 +1,87 @@
+"""From what users pass to checked requests: texts or chats, each with its languages and routes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..models.xbridge.limits import Texts, per_text, targets_per_text
+from ..models.xbridge.prompts import Context
+from ..text.detection import detect_language
+from ..text.languages import ENGLISH, as_tag
+from .routing import DIRECT, Router, Way
+
+Chat = Sequence[dict[str, Any]]
+MAX_CHARACTERS = 1_000_000
+ENOUGH_TO_DETECT = 30
+
+
+@dataclass
+class Request:
+    text: str
+    ways: list[Way]
+    """One for each language wanted. All have the same source and input route."""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """What came before it in a chat."""
+
+    @property
+    def source(self) -> str:
+        return self.ways[0].source
+
+    @property
+    def input(self) -> str:
+        return self.ways[0].input
+
+
+def is_chat(item: object) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(isinstance(each, dict) for each in item)
+
+
+def make_requests(
+    items: Sequence[str | Chat],
+    router: Router,
+    src_lang: Texts | None = None,
+    tgt_lang: Texts | None = None,
+    tgt_langs: Sequence[str] | None = None,
+    system_prompt: str | None = None,
+) -> list[Request]:
+    """Raises for any bad text, chat or language, so that none stops a long job halfway."""
+    chats = [_split(item, index, system_prompt) for index, item in enumerate(items)]
+    given = [src_lang] * len(items) if src_lang is None or isinstance(src_lang, str) else list(src_lang)
+    per_text(["" if tag is None else tag for tag in given], "src_lang", len(items))
+    sources = [_detect(*chat, router) if tag in (None, "auto") else tag for chat, tag in zip(chats, given, strict=True)]
+    if tgt_lang is None and tgt_langs is None:
+        tgt_lang = sources if router.config.has_decoder else ENGLISH
+    ways: dict[tuple[str, str], Way] = {}
+    requests = []
+    for (text, messages), source, targets in zip(
+        chats, sources, targets_per_text(tgt_lang, tgt_langs, len(items)), strict=True
+    ):
+        for target in targets:
+            if (source, target) not in ways:
+                ways[source, target] = router.way(as_tag(source), as_tag(target))
+        requests.append(Request(text, [ways[source, target] for target in targets], messages))
+    return requests
+
+
+def _split(item: Any, index: int, system_prompt: str | None) -> tuple[str, list[dict[str, Any]]]:
+    messages = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+    if is_chat(item):
+        *earlier, last = item
+        if last.get("role") != "user":
+            raise ValueError(f"Chat {index} ends with the role {last.get('role')!r}. End it with the user's request.")
+        item, messages = last.get("content"), messages + earlier
+    Context.of(messages)
+    if not isinstance(item, str):
+        raise ValueError(f"`text[{index}]` is {item!r}. Pass strings, or chats as lists of messages.")
+    if (size := len(item) + sum(len(message["content"]) for message in messages)) > MAX_CHARACTERS:
+        raise ValueError(f"`text[{index}]` has {size} characters, and the limit is {MAX_CHARACTERS}. Split it.")
+    return item, messages
+
+
+def _detect(text: str, messages: list[dict[str, Any]], router: Router) -> str:
+    """A short reply in a chat goes by the user's earlier messages too."""
+    if len(text) < ENOUGH_TO_DETECT:
+        text = "\n".join([text, *(message["content"] for message in reversed(messages) if message["role"] == "user")])
+    known = getattr(router.processor.encoder_vocabulary, "reads_its_languages", False)
+    codes = router.processor.encoder_vocabulary.markers if known and router.forced.get("input") != DIRECT else None  # type: ignore[attr-defined]
+    return detect_language(text, codes, [*router.config.languages, ENGLISH])

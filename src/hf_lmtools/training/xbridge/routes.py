@@ -1,0 +1,91 @@
+"""Chooses each language's routes on validation rows."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...data.collator import chat_of, pick
+from ...data.corpus import Row
+from ...metrics.answers import accuracy, rouge_l
+from ...metrics.score import Metric, Score
+from ...metrics.translation import chrf_plus_plus
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...pipelines.answering import answer_texts
+from ...pipelines.routing import CASCADE, DIRECT, MAPPINGS, Router
+from ...text.languages import ENGLISH, is_english, same_language
+
+logger = logging.getLogger(__name__)
+
+METRICS: dict[str, Metric] = {"chrf": chrf_plus_plus, "accuracy": accuracy, "rouge_l": rouge_l}
+# The mappings must win in this share of resamples, or a lucky validation set would make a language worse.
+CONFIDENCE = 0.95
+SPARE_TOKENS = 16
+
+
+def choose_routes(
+    model: Bridge,
+    processor: XBridgeProcessor,
+    rows: Sequence[Row],
+    metric: str | Metric = "chrf",
+    rows_per_language: int = 200,
+) -> dict[str, dict[str, float]]:
+    """Stores in `model.config.routes` the best route for `processor.task`, and returns each one's score.
+
+    A language's input route is chosen by the English answers to its rows, and then its output route by the answers
+    that are wanted in it.
+    """
+    measure = METRICS[metric] if isinstance(metric, str) else metric
+    chosen: dict[str, dict[str, str]] = {"input": {}, "output": {}}
+    model.config.routes[processor.task], report = chosen, {}
+    router = Router(model.config, processor, processor.task)
+
+    def score(route: str, rows: list[Row], language: str) -> Score:
+        references = [row["english" if is_english(language) else "target"] for row in rows]
+        longest = max(map(len, processor.llm_vocabulary.encode([row["english"] for row in rows] + references)))
+        answers = answer_texts(
+            model,
+            processor,
+            [chat_of(row) for row in rows],
+            src_lang=[row["src_lang"] for row in rows],
+            tgt_lang=language,
+            route=route,
+            max_new_tokens=None if processor.task == "translate" else longest + SPARE_TOKENS,
+        )
+        return measure([answer["generated_text"] for (answer,) in answers], references, language)
+
+    for (side, language), group in _groups(rows, processor.task == "translate", rows_per_language):
+        routes = [route for route in (CASCADE, DIRECT, MAPPINGS) if router.can_take(side, route, language)]
+        if side == "input":
+            scores = {route: score(route, group, ENGLISH) for route in routes}
+        else:
+            scores = {route: score(f"auto/{route}", group, language) for route in routes}
+            # Asked in its own words, the LLM may answer in a language better than it translates into it.
+            asked_in_it = all(same_language(row["src_lang"], language) for row in group)
+            if asked_in_it and router.route("input", language) != DIRECT:
+                scores["direct on both sides"] = score(DIRECT, group, language)
+        best = _best(scores, MAPPINGS)
+        chosen[side][language] = best.split()[0]
+        if best not in routes:
+            chosen["input"][group[0]["src_lang"]] = DIRECT
+        report[f"{side} {language}"] = values = {route: each.value for route, each in scores.items()}
+        logger.info("%s %s: %s (%s)", side, language, best, ", ".join(f"{k} {v:.1f}" for k, v in values.items()))
+    return report
+
+
+def _best(scores: dict[str, Score], trained: str) -> str:
+    simple = max((route for route in scores if route != trained), key=lambda route: scores[route].value)
+    return trained if trained in scores and scores[trained].share_ahead_of(scores[simple]) >= CONFIDENCE else simple
+
+
+def _groups(rows: Sequence[Row], translates: bool, size: int) -> list[tuple[tuple[str, str], list[Row]]]:
+    """The rows that test each side of each language; the input sides come first."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups["input", row["src_lang"]].append(row)
+        if "target" in row:
+            row = row | {column: pick(row[column], 0) for column in ("target", "tgt_lang")}
+            if translates and same_language(row["src_lang"], row["tgt_lang"]):  # copying would win
+                row |= {"source": row["english"], "src_lang": ENGLISH}
+            groups["output", row["tgt_lang"]].append(row)
+    return [(key, group[:size]) for key, group in sorted(groups.items()) if not is_english(key[1])]
