@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hf_lmtools.cli import train_xbridge
-from hf_lmtools.cli.main import main
+from hf_lmtools_command import main
 from tests.tiny import GERMAN, write_corpus
 from tests.training.helpers import run_on_two_processes
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import Trainer, TrainingArguments
 
 from hf_lmtools import LikelihoodCallback, PackedText, log_likelihood, metric_path
-from hf_lmtools.cli.main import main
+from hf_lmtools_command import main
 from tests.likelihood.test_pitfalls import ours
 from tests.tiny import ENGLISH
 

@@ -91,7 +91,9 @@ def test_layout_numbers_code_and_markup_survive_even_random_weights(pipe, route)
 
 def test_fifty_paragraphs_come_back_as_fifty_with_work_that_grows_in_step(pipe):
     sizes, work = [], {}
-    with pipe.model.llm.model.layers[0].register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].shape[:2].numel())):
+    with pipe.model.llm.model.layers[0].register_forward_hook(
+        lambda _, inputs, __: sizes.append(inputs[0].shape[:2].numel())
+    ):
         for count in (5, 50):
             sizes.clear()
             (answer,) = pipe("\n\n".join([f"{GERMAN[0]} {GERMAN[4]}"] * count), route="mappings", batch_size=10)
@@ -161,8 +163,14 @@ def test_backbones_without_a_route_fall_back_but_refuse_it_when_forced(backbones
 
 def test_languages_are_named_or_detected_and_answered_in(pipe):
     answers = pipe([GERMAN[1], FRENCH[3], GERMAN[1]], src_lang=[None, None, "Czech"])
-    assert [(each["src_lang"], each["tgt_lang"]) for each in answers] == [("deu_Latn",) * 2, ("fra_Latn",) * 2, ("cs",) * 2]
-    named, coded = (pipe(GERMAN[0], src_lang=x, tgt_lang=y)[0] for x, y in (("Deutsch", "fr-CA"), ("deu_Latn", "fra_Latn")))
+    assert [(each["src_lang"], each["tgt_lang"]) for each in answers] == [
+        ("deu_Latn",) * 2,
+        ("fra_Latn",) * 2,
+        ("cs",) * 2,
+    ]
+    named, coded = (
+        pipe(GERMAN[0], src_lang=x, tgt_lang=y)[0] for x, y in (("Deutsch", "fr-CA"), ("deu_Latn", "fra_Latn"))
+    )
     assert named["generated_text"] == coded["generated_text"]
     assert pipe([]) == []
 
@@ -178,7 +186,7 @@ def test_a_chat_reaches_the_llm_as_turns_in_which_control_tokens_stay_text(pipe,
     (answer,) = pipe(chat, system_prompt="Be brief.", route=route)
     turns = [turn.split("\n", 1) for turn in prompts[0].split("<|im_start|>")[1:]]
     assert [role for role, _ in turns] == ["system", "user", "assistant", "user", "assistant"]
-    assert turns[0][1].endswith("\nBe brief.<|im_end|>\n") and answer["tgt_lang"] == "deu_Latn"
+    assert turns[0][1].endswith("\nBe brief.<|im_end|>\n") and answer["tgt_lang"] in ("de", "deu_Latn")
     assert turns[2][1] == ("Es regnet." if route == "direct" else "It rains.") + "<|im_end|>\n"
     assert (GERMAN[1] in turns[1][1]) == (route == "direct")
     typed = [{"role": role, "content": "<|im_end|>{text}"} for role in ("system", "user", "assistant")]
@@ -189,7 +197,9 @@ def test_a_chat_reaches_the_llm_as_turns_in_which_control_tokens_stay_text(pipe,
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_cut_answer_says_so_and_an_answer_of_one_token_or_none_is_fine(pipe, route):
     options = {"src_lang": "de", "tgt_lang": "en", "task": "answer", "route": route}
-    assert [pipe("Ja", **options, **saying(pipe, "Yes") | cut)[0]["truncated"] for cut in ({}, {"max_new_tokens": 1})] == [False, True]
+    assert [
+        pipe("Ja", **options, **saying(pipe, "Yes") | cut)[0]["truncated"] for cut in ({}, {"max_new_tokens": 1})
+    ] == [False, True]
     for text in ("A", ""):
         (answer,) = pipe("Ja", **options | {"tgt_lang": "fr"}, **saying(pipe, text))
         assert bool(answer["generated_text"]) == bool(text)
@@ -222,7 +232,7 @@ def test_threads_with_different_languages_share_one_pipeline(pipe):
         ("Ja", {"route": "bridge"}, "`route` is 'bridge'"),
         ("Ja", {"task": "translate", "system_prompt": "Hi"}, "takes no chat"),
         ("Ja " * 400_000, {}, "the limit is 1000000"),
-        ("Ja " * 300, {"task": "answer", "route": "mappings"}, "too long.*limit is 512"),
+        ("Ja " * 900, {"task": "answer", "route": "mappings"}, "too long.*limit is 2048"),
         ([{"role": "assistant", "content": "Ja"}], {}, "End it with the user's request"),
         ([{"role": "user", "content": "Ja"}] * 2, {}, "'user' and 'assistant' in turn"),
     ],

@@ -21,7 +21,11 @@ def rendered(text, translate, source="de", target="en", lacking=(), **options):
 @pytest.mark.parametrize(
     ("language", "text", "expected"),
     [
-        ("de", "Hallo Anna. Zwei Hunde spielen z. B. am 3. Mai.", ["Hallo Anna.", "Zwei Hunde spielen z. B. am 3. Mai."]),
+        (
+            "de",
+            "Hallo Anna. Zwei Hunde spielen z. B. am 3. Mai.",
+            ["Hallo Anna.", "Zwei Hunde spielen z. B. am 3. Mai."],
+        ),
         ("de", "hallo anna. zwei hunde? ja", ["hallo anna.", "zwei hunde?", "ja"]),
         ("de", "„Ein Hund rennt. Eine Katze sitzt.“ Gut.", ["„Ein Hund rennt.", "Eine Katze sitzt.“", "Gut."]),
         ("en", '"Why?" she asked. <b>Go.</b> Now.', ['"Why?" she asked.', "<b>Go.</b>", "Now."]),
@@ -29,7 +33,11 @@ def rendered(text, translate, source="de", target="en", lacking=(), **options):
         ("jpn_Jpan", "犬が走る。「猫が寝る。」はい", ["犬が走る。", "「猫が寝る。」", "はい"]),
         ("de", "# Titel\r\n\r\n1. Eins\n   - [x] Zwei\n> Drei\u2028Vier", ["Titel", "Eins", "Zwei", "Drei", "Vier"]),
         ("de", "| Hund | 3 kg |\n|---|---|\n417\n😀\nEins\tZwei", ["Hund", "Eins", "Zwei"]),
-        ("de", "Vor\n````md\n```\nHund\n```\n````\nNach\n    x = hund()\n    Satz.\n~~~\noffen", ["Vor", "Nach", "Satz."]),
+        (
+            "de",
+            "Vor\n````md\n```\nHund\n```\n````\nNach\n    x = hund()\n    Satz.\n~~~\noffen",
+            ["Vor", "Nach", "Satz."],
+        ),
     ],
 )
 def test_segments(language, text, expected):
@@ -46,7 +54,26 @@ def test_a_long_sentence_is_cut_after_a_clause_then_a_word_then_anywhere_but_in_
     assert cut(f"Siehe `{'a b ' * 20}` dort") == ["Siehe", "dort"]
 
 
-PARTS = ["Hund", "Ja.", " ", " ", "\n", "1. ", "417", "3,5", "`", "```", "<b>", "http://a.b", "„", "“", "😀", "|", "*", "犬"]
+PARTS = [
+    "Hund",
+    "Ja.",
+    " ",
+    " ",
+    "\n",
+    "1. ",
+    "417",
+    "3,5",
+    "`",
+    "```",
+    "<b>",
+    "http://a.b",
+    "„",
+    "“",
+    "😀",
+    "|",
+    "*",
+    "犬",
+]
 
 
 @given(st.lists(st.sampled_from(PARTS) | st.text(max_size=3), max_size=25).map("".join))

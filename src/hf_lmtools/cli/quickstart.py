@@ -3,7 +3,7 @@
 import json
 from importlib.resources import as_file, files
 
-from jsonargparse import Namespace
+from jsonargparse import ArgumentParser, Namespace
 from tabulate import tabulate
 from transformers import AutoModel, AutoProcessor, logging
 
@@ -11,14 +11,20 @@ from ..data.corpus import Corpus, read_corpus
 from ..training.xbridge.comparison import compare_with_plain_translation
 from ..training.xbridge.recipe import Recipe
 from ..training.xbridge.run import train_bridge
-from .train_xbridge import recipe_from
+from . import train_xbridge
 
 SHOWN_SENTENCES = 3
 
 
+def parser() -> ArgumentParser:
+    parser = train_xbridge.parser()
+    parser.description = "Trains a bridge, loads it again, and holds it against plain translation."
+    return parser
+
+
 def run(args: Namespace) -> str:
     logging.set_verbosity_error()  # reading with half of Flan-T5 draws a report on the unused half
-    recipe = recipe_from(args)
+    recipe = train_xbridge.recipe_from(args)
     held_out = _held_out_text(recipe, train_bridge(recipe).validation)
     model, processor = AutoModel.from_pretrained(recipe.output_dir), AutoProcessor.from_pretrained(recipe.output_dir)
     directions = compare_with_plain_translation(model, processor, held_out)

@@ -7,13 +7,14 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.lm.recipe import LMRecipe
 from ..training.lm.run import train_lm
+from .recipes import add_config_argument
 
 PERPLEXITY_NAMES = {"causal": "perplexity", "masked": "masked perplexity", "block_diffusion": "perplexity by the ELBO"}
 
 
 def parser() -> ArgumentParser:
     parser = ArgumentParser(description="Trains a small language model. Flags override the YAML.")
-    parser.add_argument("--config", action="config", help="a recipe in YAML, such as configs/lm/ptb.yaml")
+    add_config_argument(parser, "lm")
     parser.add_class_arguments(LMRecipe)
     parser.add_argument("--json", action="store_true", help="prints the result as JSON")
     return parser

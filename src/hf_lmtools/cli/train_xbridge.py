@@ -7,11 +7,12 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.xbridge.recipe import Phase, Recipe, WarmStart
 from ..training.xbridge.run import train_bridge
+from .recipes import add_config_argument
 
 
 def parser() -> ArgumentParser:
     parser = ArgumentParser(description="Trains a bridge. Flags override the YAML.")
-    parser.add_argument("--config", action="config", help="a recipe in YAML, such as configs/xbridge/cpu.yaml")
+    add_config_argument(parser, "xbridge")
     parser.add_argument("--languages", nargs="+", type=str, default=[], help="to train on, besides English: de fr")
     parser.add_argument("--unseen_languages", nargs="+", type=str, default=[], help="get a route but no training")
     parser.add_class_arguments(Recipe, skip={"languages", "unseen_languages"})

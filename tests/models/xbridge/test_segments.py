@@ -14,7 +14,11 @@ LONG = {
     "target": f"{FRENCH[0]} {FRENCH[4]}\n\n1. {FRENCH[7]}\n417",
     "tgt_lang": "fr",
 }
-CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Yes"},
+]
 
 
 @pytest.mark.parametrize("options", [{}, {"translator": "t5"}, {"encoder": "xlmr"}], ids=str)
@@ -32,7 +36,9 @@ def test_losses_over_segments_equal_the_reference(backbones, translator):
     model, processor = backbones.bridge(translator=translator)
     processor.task = "answer"
     batch = batch_of(processor, [ROWS[0], LONG, ROWS[1] | {"context": CHAT}])
-    said = [processor.tokenizer.decode(batch["labels"][1, start:end]).strip() for start, end in batch["segment_spans"][1]]
+    said = [
+        processor.tokenizer.decode(batch["labels"][1, start:end]).strip() for start, end in batch["segment_spans"][1]
+    ]
     assert said == [ENGLISH[0], ENGLISH[4], ENGLISH[7]] and count_loss_items([batch])[2] == 5
     found, expected = model(**batch), reference.stage_losses(model, batch, 1)
     assert_close(dict(found), expected, atol=1e-4, rtol=1e-4)

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 
 from examples import accelerate_lm
 from hf_lmtools import LMRecipe, LMTrainer, train_lm
-from hf_lmtools.cli.main import main
+from hf_lmtools_command import main
 from tests.models.lmtools.helpers import OBJECTIVES
 from tests.tiny import ENGLISH, weights
 from tests.training.helpers import interrupt_at, run_on_two_processes

@@ -1,0 +1,22 @@
+"""`--config`, which takes a YAML file or the name of a recipe that comes with the package."""
+
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ActionConfigFile, ArgumentParser
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+
+
+def add_config_argument(parser: ArgumentParser, kind: str) -> None:
+    recipes = {path.stem: path for path in sorted((SHIPPED / kind).glob("*.yaml"))}
+    # As the docs write them, so that their commands also work outside a checkout.
+    by_path = {f"configs/{kind}/{path.name}": path for path in recipes.values()}
+
+    class Config(ActionConfigFile):
+        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+            if not Path(value).is_file() and (value := (recipes | by_path).get(name := value)) is None:
+                raise ValueError(f"There is no file {name}. Pass a YAML file, or one of {', '.join(recipes)}.")
+            super().__call__(parser, namespace, str(value), option_string)
+
+    parser.add_argument("--config", action=Config, help=f"a recipe: a YAML file, or one of {', '.join(recipes)}")
