@@ -27,7 +27,7 @@ TUNING_SENTENCES = 200
 def start_training(args, config, folder, *flags):
     command = [Path(sys.executable).with_name("hf-lmtools"), "train", "xbridge", "--config", CONFIGS / config]
     command += ["--translator", args.translator, "--llm", LLM, "--data", args.multi30k / "train"]
-    command += ["--languages", "de", "fr", "--output_dir", folder, *flags]
+    command += ["--languages", "de", "fr", "--route_rows", 0, "--output_dir", folder, *flags]
     return subprocess.Popen(list(map(str, command)), stdout=sys.stderr), time.monotonic()
 
 
@@ -40,7 +40,7 @@ def seconds_taken(process, started):
 def bleu(args, folder, split, directions, sentences=None):
     corpus = read_corpus(args.multi30k / split, ["de", "fr", "cs"])
     sides = {language: texts[:sentences] for language, texts in {"en": corpus.english, **corpus.sources}.items()}
-    bridge, scores = pipeline("xbridge", model=str(folder), batch_size=64, max_new_tokens=64), {}
+    bridge, scores = pipeline("xbridge", model=str(folder), route="mappings", batch_size=64, max_new_tokens=64), {}
     for source, targets in directions.items():
         answers = bridge(sides[source], src_lang=source, tgt_langs=targets)
         for column, target in enumerate(targets):

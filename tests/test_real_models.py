@@ -1,42 +1,58 @@
 """A few seconds on trained models. The full runs are the studies in `scripts/`."""
 
+import re
+
 import pytest
 import torch
+from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from hf_lmtools import Phase, Recipe, WarmStart, log_likelihood, read_corpus, tokenizer_for, train_bridge
 from hf_lmtools.metrics.translation import translation_scores
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from tests.likelihood.helpers import plain_score
+from tests.pipelines.helpers import assert_all_survives
 
 
-def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(shared, tmp_path):
+@pytest.fixture(scope="module")
+def bridge(shared, tmp_path_factory):
     recipe = Recipe(
-        output_dir=str(tmp_path / "out"),
+        output_dir=str(tmp_path_factory.mktemp("bridge")),
         llm="HuggingFaceTB/SmolLM2-135M-Instruct",
         translator=str(shared / "models/nllb-mini"),
         languages=["de"],
         data=shared / "data/multi30k/train.en",  # English alone: the translator makes the German
         max_sentences=1000,
         validation_sentences=0,
+        route_rows=0,
         warm_start=WarmStart(encoder_steps=300, decoder_steps=150),
         stage1=Phase(learning_rate=1e-3, batch_size=8, max_steps=15),
         stage1_decoder=Phase(learning_rate=1e-4, max_steps=8, state_passes=1),
     )
-    result = train_bridge(recipe)
-    assert len(result.model.config.backbones["llm"]["revision"]) == 40
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        train_bridge(recipe)
+    return pipeline("xbridge", model=recipe.output_dir)
 
+
+def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(bridge, shared):
+    assert len(bridge.model.config.backbones["llm"]["revision"]) == 40
     text = read_corpus(shared / "data/multi30k/val", ["de", "fr"]).select(range(32))
-    answers = pipeline("xbridge", model=recipe.output_dir)(
-        text.sources["de"], src_lang="de", tgt_lang="fr", max_new_tokens=40
-    )
+    answers = bridge(text.sources["de"], src_lang="de", tgt_lang="fr", route="mappings", max_new_tokens=40)
     # Unrelated captions score about 17.
     assert translation_scores([answer["english_text"] for answer in answers], text.english)["chrf"] > 32
     assert translation_scores([answer["generated_text"] for answer in answers], text.sources["fr"])["chrf"] > 28
 
-    vocabulary = result.processor.translator_vocabulary
-    plain = translate_plainly(result.model.translator, vocabulary, text.english, "en", "fr")
+    vocabulary = bridge.processor.translator_vocabulary
+    plain = translate_plainly(bridge.model.translator, vocabulary, text.english, "en", "fr")
     assert translation_scores(plain, text.sources["fr"])["bleu"] > 45
+
+
+@pytest.mark.parametrize("route", [None, "mappings"])
+def test_what_users_type_comes_back_whole(bridge, route):
+    assert_all_survives(bridge, route=route)
+    (answer,) = bridge("Eine Frau singt. Zwei Hunde spielen im Schnee.", tgt_lang="English", route=route)
+    assert re.search(r"(?i)woman.*\. .*dogs.*snow", answer["generated_text"])
 
 
 @pytest.mark.parametrize("steps", [None, 3])

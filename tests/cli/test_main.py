@@ -1,18 +1,21 @@
 import io
 import json
+import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from hf_lmtools.cli import train_xbridge
-from hf_lmtools_command import main
-from tests.tiny import GERMAN, write_corpus
+from hf_lmtools_command import COMMANDS, main
+from tests.tiny import GERMAN, ROWS, write_corpus
 from tests.training.helpers import run_on_two_processes
 
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
-BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2", "--route_rows=0"]
+BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2", "--stage2.max_steps=1", "--stage3.max_steps=1"]
+BRIEF += ["--route_rows=0"]
 
 
 def parse(config, *flags):
@@ -25,9 +28,12 @@ def parse(config, *flags):
 def test_every_shipped_recipe_trains(backbones, tmp_path, capsys, config):
     flags = [f"--translator={backbones['nllb']}", f"--llm={backbones['llama']}", f"--data={write_corpus(tmp_path)}"]
     flags += ["--languages", "de", "fr", f"--output_dir={tmp_path}/out", "--synthetic_sources=false", "--json", *BRIEF]
-    assert main(["train", "xbridge", f"--config={config}", *flags]) == 0
+    if is_for_a_task := "--task_data" in config.read_text().partition("\n")[0]:
+        (tmp_path / "task.json").write_text(json.dumps(ROWS * 2))
+        flags += [f"--task_data={tmp_path}/task.json"]
+    assert main(["train", "xbridge", f"--config={config.stem}", *flags]) == 0
     printed = capsys.readouterr()
-    assert "english_chrf" in json.loads(printed.out)["validation"]["stage1"]
+    assert "english_chrf" in json.loads(printed.out)["validation"]["stage3" if is_for_a_task else "stage1"]
     assert "100%" in printed.err and "' -> " in printed.err
 
 
@@ -66,7 +72,14 @@ def generate(backbones, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bridge")
     for part in backbones.bridge():
         part.save_pretrained(folder)
-    return ["generate", f"--model={folder}", "--src_lang=de", "--max_new_tokens=4", "--decoder.max_new_tokens=6"]
+    return [
+        "generate",
+        f"--model={folder}",
+        "--src_lang=de",
+        "--route=mappings",
+        "--max_new_tokens=4",
+        "--decoder.max_new_tokens=6",
+    ]
 
 
 def test_generate_keeps_lines_aligned_from_arguments_files_and_standard_input(generate, tmp_path, capsys, monkeypatch):
@@ -93,9 +106,50 @@ def test_texts_that_look_like_yaml_stay_text(generate, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--tgt_lang=xx", "Ja"], "Unknown language 'xx'"), ([" "], "is empty"), (["--input=nowhere"], "nowhere")],
+    [
+        (["--tgt_lang=xx", "Ja"], "Unknown language 'xx'"),
+        (["--input=nowhere"], "nowhere"),
+        (["--output=/", "Ja"], "Cannot write"),
+        (["--num_beams=many", "Ja"], "num_beams"),
+        (["--colour=red", "Ja"], "--colour"),
+    ],
 )
 def test_a_mistake_is_one_line_and_a_failing_exit(generate, capsys, flags, message):
-    assert main([*generate, *flags]) == 1
+    assert main([*generate, *flags]) > 0
     printed = capsys.readouterr()
-    assert not printed.out and message in printed.err.splitlines()[-1] and "Traceback" not in printed.err
+    assert not printed.out and message in printed.err and printed.err.count("\n") == 1
+
+
+def test_a_file_keeps_its_layout_whole_or_streamed_and_is_not_overwritten_unasked(generate, tmp_path, capsys):
+    (tmp_path / "in.md").write_text(f"# {GERMAN[0]}\n\n- {GERMAN[4]}\n```\n  x = 1\n```\n")
+    command = [*generate, "--tgt_lang=fr", f"--input={tmp_path}/in.md"]
+    assert [main([*command, f"--output={tmp_path}/out.md"]) for _ in range(2)] == [0, 1]
+    written = (tmp_path / "out.md").read_text()
+    assert re.fullmatch(r"# .+\n\n- .+\n```\n  x = 1\n```\n", written) and GERMAN[0] not in written
+    assert main([*command, "--stream"]) == 0 and capsys.readouterr().out == written
+
+
+def test_a_table_gives_each_row_its_language(generate, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("Text;src_lang\nIl pleut.;French\nJa;\n")
+    assert main([*generate, "--json", f"--input={tmp_path}/in.csv"]) == 0
+    assert [json.loads(line)["tgt_lang"] for line in capsys.readouterr().out.split("\n")[:-1]] == ["fr", "de"]
+
+
+def test_help_does_not_import_torch():
+    check = "import sys, hf_lmtools_command as c\ntry: c.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
+    assert (
+        "eval xbridge"
+        in subprocess.run([sys.executable, "-c", check], check=True, capture_output=True, text=True).stdout
+    )
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.split(), "--help"])
+    assert f"usage: hf-lmtools {command}" in capsys.readouterr().out
+
+
+def test_unknown_commands_and_recipes_are_answered_with_the_known_ones(capsys):
+    assert main(["train"]) and "train xbridge, train lm" in capsys.readouterr().err
+    assert main(["train", "lm", "--config=tiny"]) and "masked, ptb" in capsys.readouterr().err

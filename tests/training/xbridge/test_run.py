@@ -6,7 +6,8 @@ from torch.testing import assert_close
 from transformers import AutoModel, AutoProcessor
 
 from hf_lmtools import Phase, Recipe, WarmStart, XBridgeForConditionalGeneration, XBridgeTrainer, train_bridge
-from tests.tiny import ROWS, weights, write_corpus
+from hf_lmtools.data import task_synthesis
+from tests.tiny import ENGLISH, ROWS, weights, write_corpus
 from tests.training.helpers import interrupt_at
 
 PHASES = ("stage1", "stage1_decoder", "stage2", "stage3")
@@ -57,6 +58,25 @@ def test_other_translators_run_the_default_recipe(recipe, backbones, translator)
     assert torch.tensor(scores["stage1_decoder"]["loss"]).isfinite()
 
 
+def test_english_task_data_continues_a_bridge_with_a_lora_and_ends_in_stored_routes(recipe, tmp_path, monkeypatch):
+    def copy(model, processor, texts, **options):  # random weights would never end an answer
+        return [[{"generated_text": text if isinstance(text, str) else "Yes", "truncated": False}] for text in texts]
+
+    monkeypatch.setattr(task_synthesis, "answer_texts", copy)
+    first = train_bridge(recipe("first"))
+    options = dict.fromkeys(("llm", "translator", "data")) | {"languages": [], "unseen_languages": ["cs"]}
+    options |= {"task_data": [f"{text} {number}" for text in ENGLISH for number in range(3)], "route_rows": 2}
+    result = train_bridge(recipe(start_from=str(tmp_path / "first"), lora={"r": 2}, instruction="Be brief.", **options))
+
+    model, processor = AutoModel.from_pretrained(tmp_path / "out"), AutoProcessor.from_pretrained(tmp_path / "out")
+    assert list(result.scores)[:2] == ["stage2", "stage3"] and model.config.languages == ["de", "fr"]
+    assert (processor.task, processor.instruction) == ("answer", "Be brief.")
+    assert [set(side) for side in model.config.routes["answer"].values()] == [{"de", "fr", "cs"}] * 2
+    assert_close(weights(model), weights(result.model), atol=0, rtol=0)
+    assert_close(weights(model.llm), weights(first.model.llm), atol=0, rtol=0)
+    assert any(weight.any() for name, weight in model.llm_lora.named_parameters() if "lora_B" in name)
+
+
 @pytest.mark.parametrize("call", [1, 6, 14])
 def test_an_interrupted_run_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch, call):
     whole = train_bridge(recipe("whole"))
@@ -93,10 +113,11 @@ def test_earlier_runs_are_not_overwritten_unasked(recipe, tmp_path, monkeypatch)
         ({"languages": ["de", "xho_Latn"]}, "Unknown language 'xho_Latn'.*deu_Latn"),
         ({"languages": ["en"]}, "No language besides English"),
         ({"data": {"en": ["A dog.", ""], "de": ["Ein Hund.", "Ja."]}}, "row 2: 'en' is empty.*Fill it in"),
-        ({"data": {"en": ["A dog."], "de": ["Ein Hund. " * 90]}}, "too long.*Split it"),
-        ({"data": {"en": ["A dog. " * 90]}}, "too long.*Split it"),
+        ({"data": {"en": ["A dog."], "de": ["Ein Hund. " * 400]}}, "too long.*Split it"),
+        ({"data": {"en": ["A dog. " * 400]}}, "too long.*Split it"),
         ({"task_data": [{"source": "Ja", "english": "Yes"}]}, "lacks the column 'src_lang'"),
         ({"training": {"learningrate": 1}}, "no option 'learningrate'"),
+        ({"lora": {"rank": 1}}, "rank"),
     ],
 )
 def test_mistakes_show_before_any_model_loads(recipe, tmp_path, monkeypatch, options, message):
