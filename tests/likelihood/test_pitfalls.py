@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -57,6 +58,36 @@ def test_a_seed_gives_the_same_result_however_the_work_is_batched(monkeypatch, o
     assert (
         abs(log_likelihood(model, texts, block_size=8, seed=1, **options).lower - expected.lower) < 1e-4
     ) == expected.exact
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_texts_blocks_come_in_its_order_and_add_up_to_it(objective):
+    model, ids = make_model(objective, block_size=4, bos_token_id=0), random_ids(14).tolist()
+    text, empty = log_likelihood(model, [ids[3:], []], prompts=[ids[:3], []], block_size=4, window=8, budget=10).texts
+    sizes = {"causal": [1] * 11, "masked": [4, 4, 3], "block_diffusion": [1, 4, 4, 2]}[objective]
+    assert [len(block.ids) for block in text.blocks] == sizes and not list(empty.blocks)
+    assert [token for block in text.blocks for token in block.ids] == ids[3:]
+    assert [block.lower == block.upper for block in text.blocks] == [size < 4 for size in sizes]
+    assert [sum(end) for end in list(zip(*text.blocks, strict=True))[1:]] == pytest.approx([text.lower, text.upper])
+    if objective != "masked":  # which would see another length
+        alone = log_likelihood(model, [ids[3:4]], prompts=[ids[:3]])
+        assert text.blocks[0].lower == pytest.approx(alone.lower, abs=1e-5)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_only_the_text_that_greedy_decoding_writes_is_greedy(objective):
+    model, pairs = make_model(objective, block_size=4, bos_token_id=1), list(product(range(MASK), repeat=2))
+    result = log_likelihood(model, pairs, prompts=[[5]] * len(pairs), method="confidence")
+    if objective == "causal":
+        written = model.generate(torch.tensor([[1, 5]]), max_new_tokens=2, do_sample=False)[0, 1:]
+    else:
+        written = torch.tensor([5, MASK, MASK])
+        for _ in range(2):
+            best = model(written[None]).logits[0, :, :MASK].softmax(-1).max(-1)
+            place = best.values.masked_fill(written != MASK, 0).argmax()
+            written[place] = best.indices[place]
+    assert [[5, *pair] for pair, text in zip(pairs, result.texts, strict=True) if text.is_greedy] == [written.tolist()]
+    assert log_likelihood(model, pairs[:1]).texts[0].is_greedy is None
 
 
 def test_a_guided_block_meets_the_same_calls_at_any_batch_size():

@@ -6,13 +6,12 @@ import numpy as np
 
 from ..nn.ragged import pad_ids
 from .bounds import Floats
-from .estimates import LOG_W
 from .network import Network
 from .windows import Window
 
 
-def token_log_probabilities(network: Network, start_ids: list[int], windows: Sequence[Window]) -> list[Floats]:
-    """Of each window's scored tokens. Every window begins with `start_ids`: many models fail without theirs."""
+def token_answers(network: Network, start_ids: list[int], windows: Sequence[Window]) -> list[Floats]:
+    """For each window, `(scored tokens, answers)`. Each begins with `start_ids`: many models fail without theirs."""
     rows = [np.concatenate([start_ids, each.ids[each.start : each.stop - 1]]) for each in windows]
     counts, found = [window.stop - window.first for window in windows], [np.empty(0)] * len(windows)
     waiting = sorted(range(len(rows)), key=lambda index: len(rows[index]))
@@ -23,5 +22,5 @@ def token_log_probabilities(network: Network, start_ids: list[int], windows: Seq
         targets = np.concatenate([windows[index].ids[windows[index].first : windows[index].stop] for index in batch])
         answers = network.answers(ids.to(network.device), read, targets, use_cache=False)
         for index, values in zip(batch, answers, strict=True):
-            found[index] = values[:, LOG_W]
+            found[index] = values
     return found

@@ -41,7 +41,11 @@ class Tally:
     sampled_blocks: int = 0
     shaky_blocks: int = 0
     """Sampled blocks whose estimate rests on so few draws that its error bar means little."""
+    surprises: int = 0
+    """Tokens that were not the model's first choice, if the answers tell."""
     comparisons: dict[str, float] = field(default_factory=dict)
+    by_token: Floats | None = None
+    """The terms of a causal model's window."""
 
     @classmethod
     def exact(cls, value: float, states: int, elbo: float | None = None) -> Self:
@@ -54,4 +58,4 @@ class Tally:
             self.comparisons[name] = self.comparisons.get(name, 0) + value
 
 
-_SUMMED = [each.name for each in fields(Tally) if each.name != "comparisons"]
+_SUMMED = [each.name for each in fields(Tally) if each.name not in ("comparisons", "by_token")]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .bounds import Floats
 from .estimates import CONFIDENCE, LOG_W, MARGIN, Asking, Request, Tally
 from .lattice import exact_elbo, exact_log_likelihood, shown_in
 
@@ -33,10 +34,19 @@ def by_rule(size: int, steps: int | None, rule: str) -> Asking[list[Tally]]:
     if (answer := RULES[rule]) is None:
         step = np.unique(step_of_turn)[:, None]
         return (yield from from_fixed_states(step_of_turn < step, step_of_turn == step))
-    shown, total, counts = np.zeros(size, dtype=bool), 0.0, np.bincount(step_of_turn)
+    shown, revealed, counts = np.zeros(size, dtype=bool), [], np.bincount(step_of_turn)
     for count in counts:
         answers = (yield Request(shown[None], ~shown[None]))[0, 0]
         merit = np.where(shown, -1, answers[:, answer])
         chosen = ((merit.max() - merit) // TIE).argsort(kind="stable")[:count]
-        shown[chosen], total = True, total + answers[chosen, LOG_W].sum()
-    return [Tally.exact(float(total), len(counts))]
+        shown[chosen] = True
+        revealed.append(answers[chosen])
+    return [in_one_order(np.concatenate(revealed), len(counts))]
+
+
+def in_one_order(answers: Floats, states: int) -> Tally:
+    """From each token's answers at the moment when it is revealed, `(tokens, answers)`."""
+    tally = Tally.exact(float(answers[:, LOG_W].sum()), states)
+    if answers.shape[1] > CONFIDENCE:
+        tally.surprises = int((np.exp(answers[:, LOG_W]) < answers[:, CONFIDENCE] * (1 - TIE)).sum())
+    return tally

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from .block_scores import BlockScores
 from .estimates import Tally
 
 # In nats a token: perplexities a tenth apart, and uncertain by a twentieth.
@@ -82,6 +83,20 @@ class Score:
 
 
 @dataclass
+class TextScore(Score):
+    """The likelihood of one text.
+
+    Attributes:
+        blocks: each block's `ids`, `lower` and `upper`, in the text's order. A causal model's blocks are its tokens.
+        is_greedy: with the methods `"confidence"` and `"margin"`, whether greedy decoding in that order writes just
+            this text.
+    """
+
+    blocks: BlockScores = field(repr=False, compare=False)
+    is_greedy: bool | None = field(repr=False)
+
+
+@dataclass
 class LikelihoodResult(Score):
     """The corpus's score, and each text's.
 
@@ -91,7 +106,7 @@ class LikelihoodResult(Score):
         caveats: what a comparison with another kind of model should allow for.
     """
 
-    texts: list[Score] = field(repr=False)
+    texts: list[TextScore] = field(repr=False)
     signature: str
     warnings: list[str]
     caveats: list[str]

@@ -1,7 +1,7 @@
 """`log_likelihood`, the one function behind the metric, the callback and the command."""
 
 import logging
-from collections import defaultdict
+from array import array
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from tqdm.auto import tqdm
 
 from .._version import __version__
 from ..nn.attention import attention_for_any_shape
+from .block_scores import BlockScores, figures_of
 from .corpus import ScoredCorpus
 from .estimates import Tally
 from .exact import RULES
-from .result import LikelihoodResult, Score, rests_on_few_draws, warnings_about
+from .lattice import Ints
+from .result import LikelihoodResult, TextScore, rests_on_few_draws, warnings_about
 from .settings import Settings, check_counts
 from .subjects import CAUSAL, FULL_ATTENTION, Subject, in_eval_mode, load_model, load_tokenizer
 from .waves import score_parts
@@ -82,21 +84,23 @@ def log_likelihood(
         running: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
         subject = Subject.of(model, tokenizer, corpus.is_text, *cutting, mask_token_id, keep_mask_logit, **running)
         helper = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
-        token_counts, caveats = _survey(corpus, subject, settings, helper)
-        signature = _signature(subject, settings, corpus, helper)
-        by_text = _score(corpus, subject, settings, helper, accelerator, signature, sum(token_counts) * progress)
+        scored_ids, caveats = _survey(corpus, subject, settings, helper)
+        signature, num_tokens = _signature(subject, settings, corpus, helper), sum(map(len, scored_ids))
+        by_text = _score(corpus, subject, settings, helper, accelerator, signature, num_tokens * progress)
 
-    total, byte_counts = Tally(), corpus.byte_counts()
-    for tally in by_text:
+    total, byte_counts, scores = Tally(), corpus.byte_counts(), []
+    for (tally, figures), ids, num_bytes in zip(by_text, scored_ids, byte_counts, strict=True):
         total.add(tally)
-    for warning in (warnings := warnings_about(total, sum(token_counts))):
+        is_greedy = not tally.surprises if subject.network.with_confidence else None
+        scores.append(TextScore.of(tally, len(ids), num_bytes, blocks=BlockScores(ids, figures), is_greedy=is_greedy))
+    for warning in (warnings := warnings_about(total, num_tokens)):
         if accelerator is None or accelerator.is_main_process:
             logger.warning(warning)
     return LikelihoodResult.of(
         total,
-        sum(token_counts),
+        num_tokens,
         sum(filter(None, byte_counts)) if corpus.is_text else None,
-        texts=list(map(Score.of, by_text, token_counts, byte_counts)),
+        texts=scores,
         signature=signature,
         warnings=warnings,
         caveats=caveats,
@@ -117,18 +121,18 @@ def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> Sub
 
 def _survey(
     corpus: ScoredCorpus, subject: Subject, settings: Settings, surrogate: Subject | None
-) -> tuple[list[int], list[str]]:
+) -> tuple[list[Ints], list[str]]:
     """Finds any fault before the work begins. Returns each text's scored tokens, and the caveats."""
-    counts, sizes, tokenizer = [], set(), subject.tokenizer
+    scored_ids, sizes, tokenizer = [], set(), subject.tokenizer
     unknown_id, has_unknown = getattr(tokenizer, "unk_token_id", None), False
     for number, text in enumerate(corpus.encoded(subject)):
         for reader in filter(None, (subject, surrogate)):
             reader.check_ids(text, number)
-        counts.append(len(text.ids) - text.first)
-        has_unknown = has_unknown or (unknown_id is not None and unknown_id in text.ids[text.first :])
+        scored_ids.append(text.ids[text.first :])
+        has_unknown = has_unknown or (unknown_id is not None and unknown_id in scored_ids[-1])
         if subject.kind != CAUSAL:
             sizes |= {block.size for each in subject.layout.windows(text) for block in subject.layout.blocks(each)}
-    if not any(counts):
+    if not any(map(len, scored_ids)):
         raise ValueError("The texts have no token to score. Pass longer ones.")
     for size in sorted(sizes, reverse=True):
         settings.estimator_for(size)
@@ -140,7 +144,7 @@ def _survey(
         "Its tokenizer does not know some of the text, so it predicts less than the text holds.": has_unknown,
         "It has no start token, so a text's first token is not scored.": subject.kind == CAUSAL and not subject.before,
     }
-    return counts, [caveat for caveat, applies in caveats.items() if applies]
+    return scored_ids, [caveat for caveat, applies in caveats.items() if applies]
 
 
 def _score(
@@ -151,24 +155,27 @@ def _score(
     accelerator: Any,
     signature: str,
     tokens_in_bar: int,
-) -> list[Tally]:
-    """Each text's tally, over all processes."""
+) -> list[tuple[Tally, array]]:
+    """Each text's tally and its blocks' figures, over all processes."""
     rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
     if processes > 1 and len(set(gather_object([(signature, corpus.digest())]))) > 1:
         raise ValueError("The processes were given different texts or settings. Pass the whole corpus to each.")
     windows = (
         (number, each) for number, text in enumerate(corpus.encoded(subject)) for each in subject.layout.windows(text)
     )
-    own: dict[int, Tally] = defaultdict(Tally)
+    own = [(Tally(), array("d")) for _ in corpus.texts]
     with tqdm(total=tokens_in_bar // processes, unit=" tokens", disable=bool(rank) or not tokens_in_bar) as bar:
-        for part, tally in score_parts(windows, subject, settings, surrogate, rank, processes):
-            own[part.text].add(tally)
-            bar.update(part.block.size)
+        for (number, block), tally in score_parts(windows, subject, settings, surrogate, rank, processes):
+            total, figures = own[number]
+            total.add(tally)
+            figures.extend(figures_of(block, tally))
+            bar.update(block.size)
 
-    by_text = [Tally() for _ in corpus.texts]
-    for share in gather_object([own]) if processes > 1 else [own]:
-        for number, tally in share.items():
-            by_text[number].add(tally)
+    by_text, *other_shares = gather_object([own]) if processes > 1 else [own]
+    for share in other_shares:
+        for (total, figures), (tally, more_figures) in zip(by_text, share, strict=True):
+            total.add(tally)
+            figures.extend(more_figures)
     return by_text
 
 

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from . import exact, guided, orders
-from .causal import token_log_probabilities
+from .causal import token_answers
 from .denoisers import Denoiser
-from .estimates import Asking, Tally
+from .estimates import LOG_W, Asking, Tally
 from .settings import Settings
 from .subjects import BLOCK_CAUSAL, CAUSAL, Subject
 from .windows import Block, Window
@@ -59,8 +60,9 @@ def score_parts(
     """Scores this process's share."""
     for wave, is_guided in _waves(windows, subject, settings, rank, processes):
         if subject.kind == CAUSAL:
-            values = token_log_probabilities(subject.network, subject.before, wave.windows)
-            yield from zip(wave.parts, (Tally.exact(float(each.sum()), 1) for each in values), strict=True)
+            answers = token_answers(subject.network, subject.before, wave.windows)
+            tallies = (replace(exact.in_one_order(each, 1), by_token=each[:, LOG_W]) for each in answers)
+            yield from zip(wave.parts, tallies, strict=True)
             continue
         denoiser = subject.denoiser(subject.network.with_fixed_calls() if is_guided else subject.network)
         denoiser.prepare(wave.windows)
@@ -143,7 +145,7 @@ def _causal_surrogates(surrogate: Subject, wave: Wave) -> list[float]:
     windows = wave.windows
     texts = [surrogate.text_of(ids[start:first], ids[first:stop]) for ids, start, first, stop in windows]
     own_windows = [own for text in texts for own in surrogate.layout.windows(text)]
-    values = np.concatenate(token_log_probabilities(surrogate.network, surrogate.before, own_windows))
+    values = np.concatenate(token_answers(surrogate.network, surrogate.before, own_windows))[:, LOG_W]
     ends = np.cumsum([window.stop - window.first for window in windows])
     offsets = {id(window): end - window.stop for window, end in zip(windows, ends, strict=True)}
     return [
