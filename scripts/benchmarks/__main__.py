@@ -1,42 +1,87 @@
-"""Times the package on random weights: at the papers' sizes on a GPU, and at small ones on a CPU."""
+"""Times the package beside its baselines: at the papers' sizes on a GPU, and at small ones on a CPU.
+
+All suites but `interfaces` use random weights and download nothing.
+"""
 
 import argparse
 import contextlib
-import dataclasses
 import json
+import multiprocessing
 import re
 import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
+import interfaces
 import likelihood
 import small_models
 import torch
 import xbridge
+from limits import Limits
 from tabulate import tabulate
-from timing import DEVICE, free_memory
+from timing import ON_GPU, Case, Measurement, free_memory
 
-SUITES = {"lm": small_models.cases, "xbridge": xbridge.cases, "likelihood": likelihood.cases}
+SUITES = {"lm": small_models, "xbridge": xbridge, "likelihood": likelihood, "interfaces": interfaces}
+Runs = tuple[Measurement, Measurement | None]
+
+
+def apart(job: Callable[[], Any]) -> Any:
+    """On a CPU, in a process of its own, so that its memory is its own."""
+    free_memory()
+    if ON_GPU:
+        return job()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(job).result()
+
+
+def row_of(case: Case, runs: dict[str, Runs], limits: Limits) -> dict[str, Any]:
+    (full, tenth), (baseline, baseline_tenth) = runs[case.name], runs.get(case.baseline, (None, None))
+    return {
+        "case": case.name,
+        "rate": full.rate,
+        "unit": full.unit,
+        "seconds": full.seconds,
+        "ratio": baseline and full.rate / baseline.rate,
+        "ratio at a tenth": tenth and baseline_tenth and tenth.rate / baseline_tenth.rate,
+        "peak GiB": full.peak_gib,
+        "share of limit": limits.seconds(full.work) / full.seconds or None,
+        "time at 10x": tenth and full.seconds / tenth.seconds,
+        "memory at 10x": tenth and full.peak_gib / tenth.peak_gib,
+        "warm-up seconds": full.warm_up_seconds,
+        "baseline": case.baseline,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--only", default="", help="a regular expression; runs the cases whose names match it")
+    parser.add_argument("--only", default="", help="a regular expression for the cases to run, with their baselines")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of each case, taken in turn; the fastest counts")
+    parser.add_argument("--bridge", help="for interfaces: a trained bridge with NLLB's architecture")
+    parser.add_argument("--data", help="for interfaces: parallel text in English, German and French")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
+    if "interfaces" in args.suites and not (args.bridge and args.data):
+        parser.error("the suite interfaces needs --bridge and --data")
 
-    rows = []
+    cases = [case for suite in args.suites for case in SUITES[suite].cases(args)]
+    wanted = {name for case in cases if re.search(args.only, case.name) for name in (case.name, case.baseline)}
+    cases, runs = [case for case in cases if case.name in wanted], dict[str, Runs]()
     with contextlib.redirect_stdout(sys.stderr):
-        for suite in args.suites:
-            for name, case in SUITES[suite]():
-                if re.search(args.only, name):
-                    free_memory()
-                    rows.append({"case": name, **dataclasses.asdict(case())})
-                    print(rows[-1], flush=True)
-    machine = torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+        limits = apart(Limits.measure)
+        for case in cases * args.repeats:
+            new = apart(case.run), case.tenth and apart(case.tenth)
+            pairs = zip(new, runs.get(case.name, new), strict=True)
+            runs[case.name] = tuple(pair[0] and max(pair, key=lambda run: run.rate) for pair in pairs)
+            print(row_of(case, runs, limits), flush=True)
+    rows = [row_of(case, runs, limits) for case in cases]
+    machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
     if args.json:
-        print(json.dumps({"machine": machine, "torch": torch.__version__, "cases": rows}))
+        print(json.dumps({"machine": machine, "limits": str(limits), "torch": torch.__version__, "cases": rows}))
     else:
-        print(f"{machine}, torch {torch.__version__}\n{tabulate(rows, 'keys', floatfmt=',.2f', missingval='-')}")
+        table = tabulate([dict(list(row.items())[:-1]) for row in rows], "keys", floatfmt=",.2f", missingval="-")
+        print(f"{machine} ({limits}), torch {torch.__version__}\n{table}")
 
 
 main()

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from limits import Work, weights_in
 from small_models import VOCAB, gpt2, ours
 from timing import DEVICE, ON_GPU, Case, Measurement, timed
 from transformers import DistilBertConfig, DistilBertForMaskedLM, DynamicCache
 
-from hf_lmtools import log_likelihood, metric_path
+from hf_lmtools import log_likelihood
 from hf_lmtools.nn.precision import fast_dtype
 
 BLOCK, ORDERS, MASK = 8, 64 + 64, 0
@@ -69,10 +70,14 @@ def package(model: Any, rows: torch.Tensor, **options: Any) -> None:
     log_likelihood(model, rows, mask_token_id=MASK, **options)
 
 
-def metric(model: Any, rows: torch.Tensor) -> None:
-    import evaluate
-
-    evaluate.load(metric_path("tube")).compute(predictions=rows, model=model)
+def needed_work(model: Any, length: int, states: int | None) -> Work:
+    """For a token of the text. A state reads its window, or its block alone over a cache, and scores what is masked."""
+    body, head = weights_in(model), model.get_output_embeddings().weight.numel()
+    if model.can_generate() and getattr(model.config, "objective", "causal") == "causal":
+        return Work(2 * (body + head), DTYPE)
+    block = getattr(model.config, "attention_block_size", None)
+    size = block or BLOCK
+    return Work(2 * (states or 2**size - 1) * (body * (block or length) + head * size / 2) / size, DTYPE)
 
 
 def rate(
@@ -81,19 +86,25 @@ def rate(
     """`share` is how much of the whole job `score` does."""
     work, rows = partial(score, model_named(name), **options), texts(count, length)
     watch = timed(partial(work, rows[:LOOP_TEXTS, : 2 * BLOCK] if ON_GPU else rows[:1, :BLOCK]), partial(work, rows))
-    return watch.measurement(share * rows.numel() / watch.seconds, "tokens/s")
+    tokens = share * rows.numel()
+    needed = needed_work(model_named(name), length, options.get("budget"))
+    return watch.measurement(tokens, "tokens", needed.times(tokens))
 
 
-def cases() -> Iterator[Case]:
+def cases(args: Any) -> Iterator[Case]:
     for name, length in (("DistilBERT", 16), ("masked", 64 if ON_GPU else 32)):
-        size = (name, SHORT_TEXTS, length)
-        yield f"{name}, {length} tokens: 64 + 64 orders", partial(rate, sampled_orders, *size)
-        yield f"{name}, {length} tokens: exact", partial(rate, package, *size, block_size=BLOCK)
-    size, stride = ("diffusion", LOOP_TEXTS, LONG), 15 if ON_GPU else 3
-    yield "blocks of 8: one state a call", partial(rate, one_state_a_call, *size, share=1 / stride, stride=stride)
-    yield "blocks of 8: exact", partial(rate, package, *size)
-    yield "blocks of 8: exact, through evaluate", partial(rate, metric, *size)
-    for method in ("auto", "paper"):
-        yield f"blocks of 16, 1,024 states: {method}", partial(rate, package, "diffusion 16", 2, LONG, method=method)
-    for label, score in (("its own loss", own_loss), ("exact", package)):
-        yield f"GPT-2: {label}", partial(rate, score, "GPT-2", 128, 256)
+        size, label = (name, SHORT_TEXTS, length), f"{name}, {length} tokens"
+        yield Case(baseline := f"{label}: 64 + 64 orders", partial(rate, sampled_orders, *size))
+        yield Case(f"{label}: exact", partial(rate, package, *size, block_size=BLOCK), baseline)
+    stride, size = 15, ("diffusion", LOOP_TEXTS, LONG)
+    loop = partial(rate, one_state_a_call, *size, share=1 / stride, stride=stride)
+    yield Case(baseline := "blocks of 8: one state a call", loop)
+    yield Case("blocks of 8: exact", partial(rate, package, *size), baseline)
+    long = partial(rate, package, "diffusion", 1)
+    yield Case("blocks of 8: exact, one long text", partial(long, 10 * LONG), tenth=partial(long, LONG))
+    sampled = partial(rate, package, "diffusion 16", 2, LONG, budget=1024)
+    yield Case(baseline := "blocks of 16, 1,024 states: the paper's", partial(sampled, method="paper"))
+    yield Case("blocks of 16, 1,024 states: guided", sampled, baseline)
+    own, ours = (partial(rate, score, "GPT-2", length=256) for score in (own_loss, package))
+    yield Case(baseline := "GPT-2: its own loss", partial(own, 120), tenth=partial(own, 12))
+    yield Case("GPT-2: exact", partial(ours, 120), baseline, partial(ours, 12))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_lmtools.models.xbridge.stages import STAGES
@@ -50,12 +52,14 @@ def loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
 def generate(model: Any, batch: dict[str, torch.Tensor], max_new_tokens: int, decoder: dict[str, Any]) -> torch.Tensor:
     embeds = model.embed(batch["prompt_ids"], batch["input_ids"], batch["attention_mask"])
     options = {"max_new_tokens": max_new_tokens, "output_hidden_states": True, "return_dict_in_generate": True}
+    if "end_ids" in batch:
+        options |= dict.fromkeys(("eos_token_id", "pad_token_id"), int(batch["end_ids"][0]))
     english = model.llm.generate(inputs_embeds=embeds, attention_mask=batch["prompt_attention_mask"], **options)
+    is_end = (english.sequences == options.get("eos_token_id", -1)).long()
     with model.autocast():
         states = torch.stack([layers[-2][:, -1] for layers in english.hidden_states], dim=1)
         memory = model.map_states(states, english.sequences)
         starts = F.pad(batch["tgt_lang_ids"], (1, 0), value=model.translator.config.eos_token_id).unbind(1)
-        write = model.decoder.model.generate
-        return torch.cat(
-            [write(encoder_outputs=BaseModelOutput(memory), decoder_input_ids=ids, **decoder) for ids in starts]
-        )
+        write = partial(model.decoder.model.generate, attention_mask=is_end.cumsum(1) == is_end, **decoder)
+        rows = [row for ids in starts for row in write(encoder_outputs=BaseModelOutput(memory), decoder_input_ids=ids)]
+    return pad_sequence(rows, batch_first=True, padding_value=model.translator.config.pad_token_id)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from limits import Work, decoding, weights_in
 from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
@@ -40,9 +41,18 @@ def rows(packed: bool) -> list[dict[str, torch.Tensor]]:
     return made
 
 
+def flops_a_token(model: Any) -> float:
+    """Of a forward pass, without attention. The masked objectives score only some tokens, and one reads each twice."""
+    config = model.config
+    reads, scores = {"masked": (1, 0.15), "block_diffusion": (2, 0.5)}.get(getattr(config, "objective", ""), (1, 1))
+    return 2 * (reads * weights_in(model) + scores * VOCAB * WIDTH)
+
+
 def train(make_model: Any, stock: bool = False, packed: bool = False, **options: Any) -> Measurement:
+    model, tokens = make_model(), STEPS * ROWS * LENGTH
+
     def make_trainer(shared: dict[str, Any]) -> Trainer:
-        model, shared = make_model(), shared | {"per_device_train_batch_size": ROWS, **options}
+        shared |= {"per_device_train_batch_size": ROWS, **options}
         if not isinstance(model, GPT2LMHeadModel):
             model.model.compiling.enabled = ON_GPU  # as in any run of a few minutes
         if stock:
@@ -50,29 +60,30 @@ def train(make_model: Any, stock: bool = False, packed: bool = False, **options:
         return LMTrainer(model, LMTrainingArguments(**shared), None, rows(packed))
 
     watch = timed_training(make_trainer, WARM_UP_STEPS, STEPS)
-    return watch.measurement(STEPS * ROWS * LENGTH / watch.seconds, "tokens/s")
+    return watch.measurement(tokens, "tokens", Work(3 * flops_a_token(model) * tokens, fast_dtype()))
 
 
 def generate(make_model: Any, batch: int, **settings: Any) -> Measurement:
-    model, prompts = (
-        make_model().to(DEVICE, fast_dtype()).eval(),
-        torch.randint(1, VOCAB, (batch, BLOCK), device=DEVICE),
-    )
+    model = make_model().to(DEVICE, fast_dtype()).eval()
+    prompts = torch.randint(1, VOCAB, (batch, BLOCK), device=DEVICE)
     settings |= {"attention_mask": torch.ones_like(prompts), "do_sample": False, "pad_token_id": 1}
     watch = timed(*(partial(model.generate, prompts, max_new_tokens=n, **settings) for n in (BLOCK, NEW_TOKENS)))
-    return watch.measurement(batch * NEW_TOKENS / watch.seconds, "tokens/s")
+    steps, width = (NEW_TOKENS // BLOCK * settings["steps"], BLOCK) if "steps" in settings else (NEW_TOKENS, 1)
+    work = decoding(weights_in(model) + VOCAB * WIDTH, batch * width, steps, fast_dtype())
+    return watch.measurement(batch * NEW_TOKENS, "tokens", work)
 
 
-def cases() -> Iterator[Case]:
-    yield "train GPT-2, Trainer", partial(train, gpt2, stock=True)
-    yield "train GPT-2, Trainer with torch_compile", partial(train, gpt2, stock=True, torch_compile=True)
-    yield "train causal, Trainer", partial(train, ours, stock=True)
-    yield "train causal, LMTrainer", partial(train, ours)
-    yield "train causal, LMTrainer, packed", partial(train, ours, packed=True)
-    yield "train masked, LMTrainer", partial(train, partial(ours, "masked"))
-    yield "train block diffusion, LMTrainer", partial(train, partial(ours, "block_diffusion"))
-    for batch in (1, 32):
-        yield f"generate GPT-2, batch {batch}", partial(generate, gpt2, batch)
-        yield f"generate causal, batch {batch}", partial(generate, ours, batch)
-        diffusion = partial(generate, partial(ours, "block_diffusion"), batch, steps=4)
-        yield f"generate block diffusion in 4 steps, batch {batch}", diffusion
+def cases(args: Any) -> Iterator[Case]:
+    yield Case(baseline := "train GPT-2, Trainer", partial(train, gpt2, stock=True))
+    if ON_GPU:
+        yield Case(f"{baseline} with torch_compile", partial(train, gpt2, stock=True, torch_compile=True), baseline)
+    yield Case("train causal, Trainer", partial(train, ours, stock=True), baseline)
+    yield Case("train causal, LMTrainer", partial(train, ours), baseline)
+    yield Case("train causal, LMTrainer, packed", partial(train, ours, packed=True), baseline)
+    yield Case("train masked, LMTrainer", partial(train, partial(ours, "masked")), baseline)
+    yield Case("train block diffusion, LMTrainer", partial(train, partial(ours, "block_diffusion")), baseline)
+    writers = {"GPT-2": partial(generate, gpt2), "causal": partial(generate, ours)}
+    writers["block diffusion in 4 steps"] = partial(generate, partial(ours, "block_diffusion"), steps=4)
+    for name, write in writers.items():
+        baseline = None if name == "GPT-2" else "generate GPT-2, batch 10"
+        yield Case(f"generate {name}, batch 10", partial(write, 10), baseline, partial(write, 1))

@@ -1,13 +1,16 @@
-"""Clocks that wait for the device."""
+"""Cases, and clocks that wait for the device."""
 
 import gc
+import resource
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from limits import Work
 from torch._dynamo.utils import counters
 from transformers import Trainer, TrainerCallback
 
@@ -19,15 +22,27 @@ ON_GPU = DEVICE.type == "cuda"
 
 @dataclass
 class Measurement:
-    value: float
+    rate: float
     unit: str
-    peak_gib: float | None
-    """Allocated on the GPU during the timed part."""
+    seconds: float
+    peak_gib: float
+    """On a GPU, allocated during the timed part; on a CPU, the most that the case's process ever held."""
     warm_up_seconds: float
     """Of the untimed first calls, which do any compiling."""
+    work: Sequence[Work]
 
 
-Case = tuple[str, Callable[[], Measurement]]
+Run = Callable[[], Measurement]
+
+
+@dataclass
+class Case:
+    name: str
+    run: Run
+    baseline: str | None = None
+    """The name of an earlier case."""
+    tenth: Run | None = None
+    """The same job at a tenth of the size."""
 
 
 def now() -> float:
@@ -54,9 +69,10 @@ class Stopwatch:
     def stop(self) -> None:
         self.seconds = now() - self.started
 
-    def measurement(self, value: float, unit: str) -> Measurement:
-        peak = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else None
-        return Measurement(value, unit, peak, self.started - self.created)
+    def measurement(self, items: float, unit: str, *work: Work) -> Measurement:
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 2**30
+        return Measurement(items / self.seconds, f"{unit}/s", self.seconds, peak, self.started - self.created, work)
 
 
 def timed(warm_up: Callable[[], object], work: Callable[[], object]) -> Stopwatch:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import padded_bridge
 import torch
+from limits import Work, decoding, weights_in
 from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, LlamaConfig, M2M100Config
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeTrainer, XBridgeTrainingArguments
 from hf_lmtools.models.xbridge.packing import SOURCE_SLOT
+from hf_lmtools.models.xbridge.stages import STAGES
 from hf_lmtools.nn.precision import fast_dtype
 from hf_lmtools.nn.ragged import pad_ids
 
@@ -84,6 +86,23 @@ def prepared(stage: int, compile: bool) -> Any:
     return bridge().set_stage(stage)
 
 
+def training_work(stage: int, batches: list[Batch], epochs: int = 1) -> Work:
+    """A frozen part costs one pass, or two if gradients go through it, and a trained one three."""
+    model, trains = bridge(), STAGES[stage]
+    source, prompt, english = (
+        sum(int(batch[f"{name}attention_mask"].sum()) for batch in batches) for name in ("", "prompt_", "english_")
+    )
+    answer, target = (sum(int((batch[name] != -100).sum()) for batch in batches) for name in ("labels", "target_ids"))
+    encoder, decoder = map(weights_in, (model.translator.get_encoder(), model.translator.get_decoder()))
+    products = source * encoder + (prompt + answer) * weights_in(model.llm) * (1 + trains.encoder_side)
+    if trains.encoder_side:
+        products += 3 * source * weights_in(model.encoder_mapping) + 2 * answer * LLM[0] * LLM[1]
+    if trains.decoder_side:
+        trained = 3 * answer * weights_in(model.decoder_mapping) + target * weights_in(model.cross_attention)
+        products += epochs * (trained + english * encoder + 2 * target * (decoder + TRANSLATOR[0] * TRANSLATOR[1]))
+    return Work(2 * products, fast_dtype())
+
+
 def train(
     stage: int, workload: str, size: int, epochs: int = 1, compile: bool = ON_GPU, padded: bool = False
 ) -> Measurement:
@@ -99,32 +118,40 @@ def train(
             optimizer.zero_grad()
 
     watch = timed(partial(run, batches[-2:] if ON_GPU else [make_batch([[3] * 4] * 2)]), partial(run, batches))
-    return watch.measurement(epochs * size * STEPS / watch.seconds, "examples/s")
+    return watch.measurement(epochs * size * STEPS, "examples", training_work(stage, batches, epochs))
 
 
 def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
+    batches = shuffled_batches(workload, size)
+
     def make_trainer(shared: dict[str, Any]) -> XBridgeTrainer:
-        batches = shuffled_batches(workload, size)
         args = XBridgeTrainingArguments(**shared, per_device_train_batch_size=1, train_sampling_strategy="sequential")
         return XBridgeTrainer(prepared(stage, ON_GPU), args, itemgetter(0), batches[-2:] + batches)
 
     watch = timed_training(make_trainer, 2, STEPS)
-    return watch.measurement(size * STEPS / watch.seconds, "examples/s")
+    return watch.measurement(size * STEPS, "examples", training_work(stage, batches))
 
 
 def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = False) -> Measurement:
     model, batch = prepared(1, compile).eval(), on_device(make_batch(draw_lengths(size, "problems"), languages))
-    decoder = {"max_new_tokens": NEW_TOKENS, "eos_token_id": TRANSLATOR[0]}  # past the vocabulary: no text ends early
 
-    def work() -> None:
+    def work(tokens: int = NEW_TOKENS) -> None:
+        decoder = {"max_new_tokens": tokens, "eos_token_id": TRANSLATOR[0]}  # past the vocabulary: no text ends early
         if padded:
-            ids = padded_bridge.generate(model, batch, NEW_TOKENS, decoder)
+            ids = padded_bridge.generate(model, batch, tokens, decoder)
         else:
-            ids = model.generate(**batch, max_new_tokens=NEW_TOKENS, decoder_kwargs=decoder)
-        assert ids.shape == (size * languages, NEW_TOKENS + 2)
+            ids = model.generate(**batch, max_new_tokens=tokens, decoder_kwargs=decoder)
+        assert ids.shape == (size * languages, tokens + 2)
 
-    watch = timed(work, work)
-    return watch.measurement(watch.seconds, "s")
+    watch = timed(work if ON_GPU else partial(work, 2), work)
+    llm, writer = weights_in(model.llm), weights_in(model.translator.get_decoder()) + TRANSLATOR[0] * TRANSLATOR[1]
+    return watch.measurement(
+        size,
+        "texts",
+        Work(2 * llm * int(batch["prompt_attention_mask"].sum()), fast_dtype()),
+        decoding(llm + LLM[0] * LLM[1], size, NEW_TOKENS, fast_dtype()),
+        decoding(writer, size * languages, NEW_TOKENS, fast_dtype()),
+    )
 
 
 def plainly(case: Callable[..., Measurement]) -> Measurement:
@@ -132,19 +159,24 @@ def plainly(case: Callable[..., Measurement]) -> Measurement:
         return case(compile=False, padded=True)
 
 
-def cases() -> Iterator[Case]:
-    runs = ((1, "sentences", 32), (2, "problems", 8), (3, "problems", 8))
-    compared = {f"stage {stage}, {name}, batch {size}": partial(train, stage, name, size) for stage, name, size in runs}
+def cases(args: Any) -> Iterator[Case]:
+    runs = ((1, "sentences", 32 if ON_GPU else 30), (2, "problems", 8), (3, "problems", 8))
+    compared = {
+        f"stage {stage}, {name}, batch {size}": (partial(train, stage, name), size) for stage, name, size in runs
+    }
+    stage1, _, stage3 = compared
     for size, languages in ((1, 1), (12, 1), (12, 4)):
-        compared[f"generate, batch {size}, {languages} language(s)"] = partial(generate, size, languages)
-    for name, case in compared.items():
-        yield f"{name}, padded", partial(plainly, case)
-        yield name, case
-    yield "stage 1, sentences, batch 32, XBridgeTrainer", partial(train_with_trainer, 1, "sentences", 32)
+        compared[f"generate, batch {size}, {languages} language(s)"] = partial(generate, languages=languages), size
+    for name, (run, size) in compared.items():
+        tenth = None if size % 10 else partial(run, size // 10)
+        yield Case(f"{name}, padded", partial(plainly, partial(run, size)), None, tenth and partial(plainly, tenth))
+        yield Case(name, partial(run, size), f"{name}, padded", tenth)
+    yield Case(f"{stage1}, XBridgeTrainer", partial(train_with_trainer, *runs[0]), stage1)
     size = 48 if ON_GPU else 8
-    yield f"stage 3, problems, batch {size}, three epochs", partial(train, 3, "problems", size, epochs=3)
+    three_epochs = partial(train, 3, "problems", size, epochs=3)
+    yield Case(f"stage 3, problems, batch {size}, three epochs", three_epochs, f"{stage3}, padded")
     if ON_GPU:
         for stage, name, size in ((1, "sentences", 160), (2, "problems", 24), (3, "problems", 48)):
-            yield f"stage {stage}, {name}, batch {size}", partial(train, stage, name, size)
-        yield "stage 1, sentences, batch 32, uncompiled", partial(train, 1, "sentences", 32, compile=False)
-        yield "generate, batch 1, uncompiled", partial(generate, 1, 1, compile=False)
+            yield Case(f"stage {stage}, {name}, batch {size}", partial(train, stage, name, size))
+        yield Case(f"{stage1}, uncompiled", partial(train, *runs[0], compile=False), stage1)
+        yield Case("generate, batch 1, uncompiled", partial(generate, 1, 1, compile=False))

@@ -1,9 +1,11 @@
 import json
+from pathlib import Path
 
 import datasets
 import pytest
 
-from hf_lmtools import Corpus, TranslationRows, read_corpus
+from hf_lmtools import Corpus, TranslationRows, read_corpus, read_documents, read_task_rows
+from hf_lmtools.data.files import MAX_BYTES
 
 ENGLISH, GERMAN = ['He said "no", twice.', "NA", "007"], ["Er sagte zweimal nein.", "Größe", "007"]
 EXPECTED = Corpus(ENGLISH, {"de": GERMAN}, {"de": GERMAN})
@@ -34,12 +36,32 @@ def test_tables_as_people_save_them(tmp_path, name):
     assert read_corpus(tmp_path / name, ["de", "fr"]) == EXPECTED
 
 
-def test_datasets_and_parquet(tmp_path):
+def test_all_that_datasets_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     dataset = datasets.Dataset.from_list(RECORDS)
     dataset.to_parquet(tmp_path / "data.parquet")
+    dataset.to_parquet(tmp_path / "hub/train.parquet")  # a folder laid out as a repository is
     assert read_corpus(dataset, ["de"]) == read_corpus(tmp_path / "data.parquet", ["de"]) == EXPECTED
+    datasets.DatasetDict(train=dataset).save_to_disk(tmp_path / "saved")
+    for source in (tmp_path / "saved/train", *tmp_path.glob("saved/train/*.arrow"), f"hub:{tmp_path / 'hub'}@train"):
+        assert read_corpus(source, ["de"]) == EXPECTED
     with pytest.raises(ValueError, match="has the splits train"):
-        read_corpus(datasets.DatasetDict(train=dataset), ["de"])
+        read_corpus(tmp_path / "saved", ["de"])
+
+
+def test_a_cell_may_hold_a_long_document(tmp_path):
+    write(tmp_path, {"long.csv": f"text\n{'a' * 200_000}\n"})
+    assert len(read_corpus(tmp_path / "long.csv", []).english[0]) == 200_000
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.parquet"])
+def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch, name):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    monkeypatch.delattr(Path, "read_bytes")
+    for read in (read_documents, read_task_rows, lambda path: read_corpus(path, [])):
+        with pytest.raises(ValueError, match="larger than the limit of 4 GiB"):
+            read(tmp_path / name)
 
 
 def test_aligned_files_never_slip(tmp_path):

@@ -21,7 +21,7 @@ def test_the_prose_decides_and_without_any_the_first_trained_language(text, expe
 
 
 def test_a_language_that_the_translator_lacks_is_not_taken_for_one_that_it_has():
-    with pytest.raises(ValueError, match="looks like Spanish.*pass `src_lang`"):
+    with pytest.raises(ValueError, match=r"looks like Spanish.*pass `src_lang`"):
         detect_language("El perro corre por el parque todos los días.", CODES)
     assert detect_language("犬が走る。", None) == "ja"
 

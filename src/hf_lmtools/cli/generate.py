@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from transformers import pipeline
 
-from ..data.files import TABLE_SUFFIXES, decode, read_table, split_lines
+from ..data.files import is_table, read_table, read_text, split_lines
 from ..pipelines.answering import Answer, task_for
 from ..pipelines.requests import make_requests
 from ..pipelines.routing import Router
@@ -86,7 +85,7 @@ def _read(args: Namespace, document: str) -> tuple[list[Any], Any, bool]:
         if args.input:
             raise ValueError("Pass either texts or --input, not both.")
         return args.texts, args.src_lang, False
-    if args.input and Path(args.input).suffix.lower() in TABLE_SUFFIXES:
+    if args.input and is_table(args.input):
         table = read_table(args.input, lambda name: name.lower() in TEXT_COLUMNS, header="text")
         columns = {column.lower(): column for column in table.columns}
         if (name := next((name for name in TEXT_COLUMNS if name in columns), None)) is None:
@@ -96,8 +95,7 @@ def _read(args: Namespace, document: str) -> tuple[list[Any], Any, bool]:
         )
         stated = table.texts(columns["src_lang"], True, True) if "src_lang" in columns else [""] * len(texts)
         return texts, [tag or args.src_lang for tag in stated], True
-    content = Path(args.input).read_bytes() if args.input else sys.stdin.buffer.read()
-    text = decode(content, args.input or "Standard input")
+    text = read_text(Path(args.input) if args.input else None)
     if document == "line":
         return split_lines(text), args.src_lang, True
     return ["\n".join(split_lines(text, keep_indentation=True))], args.src_lang, False

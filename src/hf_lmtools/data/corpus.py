@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..text.languages import ENGLISH, as_tag, is_english, match_code, parse_tag, script_of
-from .files import TABLE_SUFFIXES, read_lines, read_table
+from .files import is_table, read_lines, read_table
 
 Row = dict[str, Any]
 ENGLISH_COLUMNS = ("english", "text")
@@ -83,10 +83,10 @@ def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
 
     Args:
         data: the common start of aligned files (`train` for `train.en`, `train.de`), a folder as FLORES has, a text
-            file in English, or a table with a column a language: JSONL, CSV, TSV, Parquet or a `datasets.Dataset`.
+            file in English, or a table with a column a language, in any form that `read_table` takes.
         languages: ISO tags or a translator's codes. File endings and column names may be either too.
     """
-    if isinstance(data, str | Path) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
+    if not is_table(data):
         sides = _read_aligned(Path(data), languages)
     else:
         table = read_table(data, _names_english)
@@ -98,7 +98,7 @@ def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
 
 def languages_in(data: Path) -> list[str]:
     """The languages of parallel text besides English."""
-    if data.suffix.lower() in TABLE_SUFFIXES:  # where `id` is seldom Indonesian
+    if is_table(data):  # where `id` is seldom Indonesian
         names = [column for column in read_table(data, _names_english).columns if column.lower() != "id"]
     else:
         names = list(_aligned_files(data))

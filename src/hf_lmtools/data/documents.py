@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .files import TABLE_SUFFIXES, decode, read_table, split_lines
+from .files import check_size, is_table, read_table, read_text, split_lines
 
 DOCUMENT_KINDS = ("line", "paragraph", "file")
 HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
@@ -24,11 +24,10 @@ def read_documents(source: Any, document: str = "line", text_column: str = "text
         raise ValueError(f"`document` is {document!r}. Use one of {DOCUMENT_KINDS}.")
     name = source if isinstance(source, str | Path) else "The data"
     texts: Iterable[str]
-    if isinstance(source, str) and source.startswith("hub:"):
-        texts = _column(_hub_rows(source.removeprefix("hub:")), text_column)
-    elif isinstance(source, str | Path) and Path(source).suffix.lower() not in TABLE_SUFFIXES:
+    if not is_table(source):
         paths = sorted(Path(source).rglob("*.txt")) if Path(source).is_dir() else [Path(source)]
-        texts = (text for path in paths for text in _split(decode(path.read_bytes(), path), document))
+        check_size(sum(path.stat().st_size for path in paths), name)
+        texts = (text for path in paths for text in _split(read_text(path), document))
     elif isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
         texts = source
     else:
@@ -54,13 +53,6 @@ def _column(source: Any, text_column: str) -> list[str]:
     if (column := next(filter(is_wanted, table.columns), None)) is None:
         raise ValueError(f"{table.name} has no column {text_column!r}. Set `text_column` to one of {table.columns}.")
     return table.texts(column, may_be_empty=True)
-
-
-def _hub_rows(name: str) -> Any:
-    from datasets import load_dataset  # takes a second to import
-
-    name, _, split = name.partition("@")
-    return load_dataset(*name.split(":", 1), split=split or "train")
 
 
 def hold_out(documents: list[str]) -> tuple[list[str], list[str]]:

@@ -1,16 +1,26 @@
-"""Reads text files and tables into columns of strings, with errors that name the line."""
+"""The reader behind every command: text files, tables and the Hub, with errors that name the line.
+
+`datasets` reads the Hub, Parquet, Arrow and its own folders. CSV and JSON come through the standard library, since
+its readers of those drop the line numbers, and take `007` for a number and a date-like text for a date.
+"""
 
 import csv
 import io
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+TEXT_TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+TABLE_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".parquet", ".arrow")
+HUB = "hub:"
 MAX_TITLE_LINES = 10
+MAX_BYTES = 4 * 2**30  # data is held in memory
+
+csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
 @dataclass
@@ -40,7 +50,27 @@ class Table:
         return texts
 
 
-def decode(content: bytes, name: object) -> str:
+def is_table(source: Any) -> bool:
+    """Anything that `read_table` takes, as against text files and their folders."""
+    if not isinstance(source, str | Path) or str(source).startswith(HUB):
+        return True
+    return Path(source).suffix.lower() in TABLE_SUFFIXES or any(Path(source).glob("dataset_*.json"))
+
+
+def check_size(size: int, name: object) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} is larger than the limit of {MAX_BYTES / 2**30:g} GiB. Pass a part of it.")
+
+
+def read_text(path: Path | None) -> str:
+    """Reads a file, or else standard input."""
+    name = path or "Standard input"
+    if path is None:
+        content = b"".join(islice(iter(lambda: sys.stdin.buffer.read(2**20), b""), MAX_BYTES // 2**20 + 1))
+    else:
+        check_size(path.stat().st_size, name)
+        content = path.read_bytes()
+    check_size(len(content), name)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -63,12 +93,12 @@ def _clean(text: str, keep_indentation: bool = False) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    return split_lines(decode(path.read_bytes(), path))
+    return split_lines(read_text(path))
 
 
 def read_cells(path: Path) -> list[tuple[str, list[str]]]:
     """The place and the cells of each row of a TSV file that has no header."""
-    rows = _tsv_rows(list(io.StringIO(decode(path.read_bytes(), path), newline=None)))
+    rows = _tsv_rows(list(io.StringIO(read_text(path), newline=None)))
     cleaned = ((f"line {number}", [_clean(cell) for cell in cells if cell.strip()]) for number, cells in rows)
     if not (found := [(place, cells) for place, cells in cleaned if cells]):
         raise ValueError(f"{path} has no rows. Pass data with at least one.")
@@ -76,14 +106,15 @@ def read_cells(path: Path) -> list[tuple[str, list[str]]]:
 
 
 def read_table(source: Any, is_known_column: Callable[[str], bool], header: str = "en,de") -> Table:
-    """Reads a file, a `datasets.Dataset`, a list of rows or a dict of columns.
+    """Reads a file, `hub:owner/name[:subset][@split]`, a `datasets.Dataset` or its folder, rows, or a dict of columns.
 
     In CSV and TSV, the header is the first line with a known column; an error suggests `header`.
     """
-    if isinstance(source, str | Path):
-        name, records = str(source), _file_records(Path(source), is_known_column, header)
+    name = str(source) if isinstance(source, str | Path) else "The data"
+    if Path(name).suffix.lower() in TEXT_TABLE_SUFFIXES and not name.startswith(HUB):
+        records = _file_records(Path(name), is_known_column, header)
     else:
-        name, records = "The data", _numbered_rows(_as_rows(source))
+        records = _numbered_rows(_as_rows(_dataset(name) if isinstance(source, str | Path) else source, name))
     table = Table(name, [], [])
     for place, record in records:
         if not isinstance(record, Mapping):
@@ -97,11 +128,30 @@ def read_table(source: Any, is_known_column: Callable[[str], bool], header: str 
     return table
 
 
-def _as_rows(source: Any) -> Iterable[Any]:
+def _dataset(name: str) -> Any:
+    import datasets  # takes a second
+
+    if name.startswith(HUB):
+        name, _, split = name.removeprefix(HUB).partition("@")
+        builder = datasets.load_dataset_builder(*name.split(":", 1))
+        check_size(builder.info.dataset_size or 0, name)  # all splits are downloaded, whichever is wanted
+        builder.download_and_prepare()
+        return builder.as_dataset(split or "train")
+    if (path := Path(name)).is_dir():
+        return datasets.load_from_disk(name)
+    readers = {".parquet": datasets.Dataset.from_parquet, ".arrow": datasets.Dataset.from_file}
+    if path.suffix.lower() not in readers:
+        raise ValueError(f"{path} is of no known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
+    check_size(path.stat().st_size, name)
+    return readers[path.suffix.lower()](name)
+
+
+def _as_rows(source: Any, name: str) -> Iterable[Any]:
     if not isinstance(source, Mapping):
+        check_size(getattr(getattr(source, "data", None), "nbytes", 0), name)
         return source
     if any(hasattr(value, "column_names") for value in source.values()):
-        raise ValueError(f"The data has the splits {', '.join(source)}. Pass one of them.")
+        raise ValueError(f"{name} has the splits {', '.join(source)}. Pass one of them.")
     sizes = {column: len(cells) for column, cells in source.items()}
     if len(set(sizes.values())) > 1:
         raise ValueError(f"The columns differ in length: {sizes}. Give each one text a row.")
@@ -113,15 +163,8 @@ def _numbered_rows(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _file_records(path: Path, is_known_column: Callable[[str], bool], header: str) -> Iterator[tuple[str, Any]]:
-    suffix = path.suffix.lower()
-    if suffix not in TABLE_SUFFIXES:
-        raise ValueError(f"{path} is of no known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
-    if suffix == ".parquet":
-        from datasets import Dataset  # takes a second to import
-
-        return _numbered_rows(Dataset.from_parquet(str(path)))
-    text = decode(path.read_bytes(), path)
-    if suffix in (".jsonl", ".json"):
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".json"):
         return _json_records(text, path)
     lines = list(io.StringIO(text, newline=None))
     return _delimited_records(lines, path, *_find_header(lines, path, is_known_column, header))

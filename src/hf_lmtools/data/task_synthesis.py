@@ -47,7 +47,7 @@ def complete_task_rows(
     texts = [row.pop("request") for row in unread]
     _fill(unread, "source", texts, [row["src_lang"] for row in unread], model, processor, options)
     unwritten = [row for row in spread if "target" not in row and processor.use_decoder]
-    targets = [row.setdefault("tgt_lang", row["src_lang"]) for row in unwritten]
+    targets: list[Any] = [row.setdefault("tgt_lang", row["src_lang"]) for row in unwritten]
     _fill(unwritten, "target", [row["english"] for row in unwritten], targets, model, processor, options)
     return [row for row in spread if row["source"] and row.get("target", True)]
 

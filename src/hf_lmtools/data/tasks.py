@@ -11,7 +11,7 @@ from typing import Any
 
 from ..models.xbridge.prompts import Context
 from .corpus import Row
-from .files import TABLE_SUFFIXES, Table, read_lines, read_table
+from .files import Table, is_table, read_lines, read_table
 
 # In order of preference, since a table may have several.
 CHAT_COLUMNS = ("messages", "conversations")
@@ -24,7 +24,7 @@ CALCULATION, FINAL_LINE = re.compile(r"<<[^<>]*=[^<>]*>>"), re.compile(r"\n#### 
 
 def read_task_rows(data: Any) -> list[Row]:
     """Reads a table, a `datasets.Dataset`, a list of rows or of prompts, or a text file with a prompt a line."""
-    if isinstance(data, str | Path) and Path(data).suffix.lower() not in TABLE_SUFFIXES:
+    if not is_table(data):
         data = [line for line in read_lines(Path(data)) if line]
     if isinstance(data, list) and all(isinstance(row, str) for row in data):
         data = {"prompt": data}

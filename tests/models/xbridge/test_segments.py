@@ -60,7 +60,8 @@ def test_a_lora_changes_only_the_mappings_route_and_is_saved_without_the_llm(bac
     assert_close(model.add_llm_lora(r=2)(**batch).llm_loss, plain)
     model(**batch).loss.backward()
     torch.optim.SGD(model.llm_lora.parameters(), lr=0.01).step()
-    assert (adapted := model(**batch).llm_loss) < plain and len(model.state_dict()) == size + 2 * 7 * 3
+    adapted = model(**batch).llm_loss
+    assert adapted < plain and len(model.state_dict()) == size + 2 * 7 * 3
     assert_close(weights(model.llm), before, atol=0, rtol=0)
     assert model.llm_for(None) is model.llm
     assert not any(weight.requires_grad for weight in model.set_stage(3).llm_lora.parameters())

@@ -105,10 +105,9 @@ def answer_in_english(
         if decoding is not None:
             return decoding.states() * mask[..., None]
         # Beams are reordered on the way, so their states come from one more pass.
-        repeated: Any = (
-            each if each is None else each.repeat_interleave(len(ids) // len(prompt_ids), 0) for each in prompt
-        )
-        return unflatten(bridge.read(*repeated, ids, mask)[0], mask)
+        copies = len(ids) // len(prompt_ids)
+        inputs: Any = [*(each if each is None else each.repeat_interleave(copies, 0) for each in prompt), ids, mask]
+        return unflatten(bridge.read(*inputs)[0], mask)
 
     def report(ids: Tensor, scores: Tensor, **others: Any) -> Tensor:
         assert watch is not None

@@ -1,0 +1,61 @@
+"""The least time that a job could take: its matrix products at the machine's best rate, or the reading of weights."""
+
+import timeit
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_lmtools.nn.precision import default_device, fast_dtype
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float
+    dtype: torch.dtype
+    bytes_read: float = 0
+
+    def times(self, count: float) -> "Work":
+        return replace(self, flops=self.flops * count, bytes_read=self.bytes_read * count)
+
+
+def weights_in(model: nn.Module) -> int:
+    """Those of its linear layers, without the head."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head)
+    return sum(layer.weight.numel() for layer in layers)
+
+
+def decoding(weights: int, rows: int, steps: int, dtype: torch.dtype) -> Work:
+    return Work(2 * weights * rows, dtype, weights * dtype.itemsize).times(steps)
+
+
+@dataclass
+class Limits:
+    flops_a_second: dict[torch.dtype, float]
+    bytes_a_second: float
+
+    @classmethod
+    def measure(cls) -> "Limits":
+        device, rates = default_device(), {}
+        size = 8192 if device.type == "cuda" else 1536
+
+        def best(operation: Callable[[], torch.Tensor]) -> float:
+            return min(timeit.repeat(lambda: operation().flatten()[0].item(), number=1, repeat=10))
+
+        for dtype in {torch.float32, fast_dtype()}:
+            matrix = torch.randn(size, size, device=device, dtype=dtype)
+            rates[dtype] = 2 * size**3 / best(lambda matrix=matrix: nn.functional.linear(matrix, matrix))
+        beyond_caches = torch.ones(2**27, device=device)
+        return cls(rates, beyond_caches.nbytes / best(beyond_caches.sum))
+
+    def seconds(self, work: Sequence[Work]) -> float:
+        return sum(
+            max(each.flops / self.flops_a_second[each.dtype], each.bytes_read / self.bytes_a_second) for each in work
+        )
+
+    def __str__(self) -> str:
+        rates = (f"{rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.flops_a_second.items())
+        return ", ".join([*rates, f"{self.bytes_a_second / 1e9:,.0f} GB/s"]).replace("torch.", "")

@@ -1,0 +1,37 @@
+"""`hf-lmtools demo`."""
+
+import importlib.util
+from collections.abc import Iterator
+
+from jsonargparse import ArgumentParser, Namespace
+from transformers import pipeline
+
+from ..likelihood.subjects import load_model, load_tokenizer
+from .bridges import add_generation_arguments, generation_options, open_bridge
+
+
+def parser() -> ArgumentParser:
+    parser = ArgumentParser(description="Serves a page to chat through a bridge, and to see a text's likelihood.")
+    parser.add_argument("--model", type=str | None, help="the bridge: a folder or a model id")
+    parser.add_argument("--lm", type=str | None, help="a causal or diffusion LM to score with; by default the bridge's")
+    parser.add_argument("--host", default="127.0.0.1", help="any other lets all who reach it use the models")
+    parser.add_argument("--port", type=int | None, help="by default the first free one from 7860")
+    add_generation_arguments(parser)
+    return parser
+
+
+def run(args: Namespace) -> Iterator[str]:
+    if not (args.model or args.lm):
+        raise ValueError("Pass a bridge as --model, a language model as --lm, or both.")
+    if importlib.util.find_spec("gradio") is None:
+        raise ValueError("The demo needs Gradio. Install the extra hf-lmtools[demo].")
+    from ..demo.page import build_page, serve
+
+    bridge = pipeline("xbridge", model=args.model, processor=open_bridge(args.model)[1]) if args.model else None
+    if args.lm or bridge is None:
+        scorer = (model := load_model(args.lm)), load_tokenizer(None, model)
+    else:
+        scorer = bridge.model.llm, bridge.processor.tokenizer
+    page = build_page(bridge, scorer, **generation_options(args))
+    yield serve(page, args.host, args.port) + "\n"
+    page.block_thread()
