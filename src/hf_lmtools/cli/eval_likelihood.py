@@ -19,6 +19,7 @@ from ..likelihood.scoring import log_likelihood
 from ..training.options import uses_cpu
 
 OWN_ARGUMENTS = {"model", "texts", "tokenizer", "prompts", "surrogate", "accelerator", "progress"}
+ABOUT_THE_FIRST_MODEL = ("mask_token_id", "attention", "shift_logits")
 
 
 def parser() -> ArgumentParser:
@@ -52,7 +53,7 @@ def run(args: Namespace) -> str:
     options |= {"prompts": args.prompt, "accelerator": state, "progress": True}
     results = [log_likelihood(args.model, texts, args.tokenizer, surrogate=args.surrogate, **options)]
     if args.against:
-        options["mask_token_id"] = None
+        options |= dict.fromkeys(ABOUT_THE_FIRST_MODEL)
         results.append(log_likelihood(args.against, texts, **options))
     if not state.is_main_process:
         return ""

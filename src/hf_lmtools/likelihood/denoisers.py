@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
-from ..models.lmtools.masks import PADDING, Places, dense_mask
+from ..models.lmtools.masks import PADDING, Places, dense_mask, locate
 from ..nn.attention import additive_mask
 from ..nn.ragged import pad_ids
 from .bounds import Floats
@@ -52,6 +52,9 @@ def in_batches(pieces: Sequence[Piece], states_a_batch: Callable[[Piece], int]) 
 
 
 class Denoiser(ABC):
+    shift = 0
+    """How many places before a token its logits come out."""
+
     def __init__(self, network: Network, mask_id: int) -> None:
         self.network, self.mask_id = network, mask_id
 
@@ -82,7 +85,7 @@ class Denoiser(ABC):
             places = start[:, None] + np.arange(piece.block.size)
             tokens = np.broadcast_to(piece.block.window.ids[piece.block.first : piece.block.stop], places.shape)
             ids.put(places, np.where(piece.shown, tokens, self.mask_id))
-            read.append(places[piece.wanted])
+            read.append(places[piece.wanted] - self.shift)
             targets.append(tokens[piece.wanted])
         answers = self.network.answers(self.network.tensor(ids), read, np.concatenate(targets), **inputs)
         for piece, part in zip(pieces, answers, strict=True):
@@ -92,9 +95,9 @@ class Denoiser(ABC):
 class FullAttention(Denoiser):
     """A state is a whole window, with the later blocks masked, between the tokenizer's special tokens."""
 
-    def __init__(self, network: Network, mask_id: int, frame: tuple[list[int], list[int]]) -> None:
+    def __init__(self, network: Network, mask_id: int, frame: tuple[list[int], list[int]], shifts: bool) -> None:
         super().__init__(network, mask_id)
-        self.before, self.after = frame
+        (self.before, self.after), self.shift = frame, int(shifts)
 
     def _length(self, piece: Piece) -> int:
         return len(self.before) + piece.block.window.stop - piece.block.window.start + len(self.after)
@@ -118,6 +121,12 @@ class FullAttention(Denoiser):
         self._write(ids, pieces, np.split(starts, np.cumsum(counts)[:-1]), **padding)
 
 
+def block_attention_mask(ids: Tensor, block_size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The `attention_mask` under which each token of unpadded `ids` sees its own block and the earlier ones."""
+    places = locate(ids[:1], None, None)
+    return additive_mask(dense_mask(places, places, block_size), dtype)
+
+
 class _PrefixLayer(DynamicLayer):
     """Lends each row of a batch its window's keys and values, and keeps nothing."""
 
@@ -138,10 +147,12 @@ class BlockCausal(Denoiser):
         self.block_size = block_size
 
     def prepare(self, windows: Sequence[Window]) -> None:
-        ids, is_real = pad_ids([window.ids[window.start : window.stop] for window in windows], self.mask_id)
+        """Padding needs no mask: only a window's last block sees it, and no block reads that one's cache."""
+        rows = [window.ids[window.start : window.stop] for window in windows]
+        ids, model = pad_ids(rows, self.mask_id)[0].to(self.network.device), self.network.model
         self.cache, self.row_of = DynamicCache(), {id(window): row for row, window in enumerate(windows)}
-        inputs = {"attention_mask": is_real.to(self.network.device), "cache": self.cache, "use_cache": True}
-        self.network.model.base_model(ids.to(self.network.device), **inputs)
+        mask = block_attention_mask(ids, self.block_size, model.dtype)
+        model.base_model(ids, attention_mask=mask, cache=self.cache, use_cache=True)
 
     def _prefix(self, piece: Piece) -> int:
         """The window's tokens before this block."""

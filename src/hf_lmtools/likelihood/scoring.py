@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from .._version import __version__
+from ..models.foreign.conventions import Stated
 from ..nn.attention import attention_for_any_shape
 from .block_scores import BlockScores, figures_of
 from .corpus import ScoredCorpus
@@ -40,7 +41,9 @@ def log_likelihood(
     window: int | None = None,
     stride: int | None = None,
     mask_token_id: int | None = None,
-    keep_mask_logit: bool = False,
+    keep_mask_logit: bool | None = None,
+    attention: str | None = None,
+    shift_logits: bool | None = None,
     batch_size: int | None = None,
     accelerator: Any = None,
     progress: bool = False,
@@ -64,7 +67,9 @@ def log_likelihood(
         window: the most tokens that the model reads at once; by default its context.
         stride: how many tokens of a longer text each later window scores; by default half of it.
         mask_token_id: by default the config's or the tokenizer's.
-        keep_mask_logit: leaves the mask token in the softmax, as the scorers of LLaDA and Dream do.
+        keep_mask_logit: leaves the mask token in the softmax. By default only where the model's authors do.
+        attention: full or block, for a checkpoint that does not say whether it was trained as MDLM or as BD3-LM.
+        shift_logits: whether a position's logits are of the next token, for a model that does not say.
         batch_size: the most rows in a network call. It changes the speed and the memory, not the result; guided
             blocks keep to calls of a fixed size.
         accelerator: shares the work between its processes, each of which must make this same call.
@@ -75,14 +80,16 @@ def log_likelihood(
     if surrogate is not None and method != "paper":
         raise ValueError('Only the paper\'s estimator takes a `surrogate`. Pass `method="paper"` too.')
     device = None if accelerator is None else accelerator.device
-    model, surrogate = load_model(model, device), None if surrogate is None else load_model(surrogate, device)
-    if corpus.is_text or tokenizer is not None:
+    stated = Stated(attention, block_size, mask_token_id, shift_logits, keep_mask_logit)
+    tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
+    model = load_model(model, device, stated, tokenizer)
+    surrogate = None if surrogate is None else load_model(surrogate, device)
+    if corpus.is_text:
         tokenizer = load_tokenizer(tokenizer, model)
 
     with in_eval_mode(model, surrogate):
-        cutting = (block_size, window, stride)
         running: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
-        subject = Subject.of(model, tokenizer, corpus.is_text, *cutting, mask_token_id, keep_mask_logit, **running)
+        subject = Subject.of(model, tokenizer, corpus.is_text, stated, window, stride, **running)
         helper = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
         scored_ids, caveats = _survey(corpus, subject, settings, helper)
         signature, num_tokens = _signature(subject, settings, corpus, helper), sum(map(len, scored_ids))
@@ -111,9 +118,8 @@ def log_likelihood(
 
 
 def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> Subject:
-    subject = Subject.of(
-        model, tokenizer, False, mask_id=getattr(tokenizer, "mask_token_id", None), batch_size=batch_size
-    )
+    stated = Stated(mask_token_id=getattr(tokenizer, "mask_token_id", None))
+    subject = Subject.of(model, tokenizer, False, stated, batch_size=batch_size)
     if subject.kind != CAUSAL or not subject.before:
         raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id`, over the model's own tokens.")
     return subject
@@ -194,6 +200,8 @@ def _signature(subject: Subject, settings: Settings, corpus: ScoredCorpus, surro
     if subject.kind != CAUSAL:
         mask = {"mask": subject.mask_id, "mask_logit": "kept" if subject.network.barred_id is None else "removed"}
         fields |= {"block": layout.block_size or "text", **vars(settings), **mask}
+    if subject.shifts_logits:
+        fields["logits"] = "shifted"
     if surrogate is not None:
         fields["surrogate"] = name(surrogate.network.model)
     return "|".join(f"{key}:{value}" for key, value in (fields | {"version": __version__}).items())

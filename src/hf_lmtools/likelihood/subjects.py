@@ -12,6 +12,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
 
+from ..models.foreign.checkpoint import ForeignCheckpoint
+from ..models.foreign.conventions import BLOCK, FULL, UNSTATED, Conventions, Stated
+from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..nn.precision import default_device
 from ..nn.tokens import encode_as_text, special_frame
@@ -26,7 +29,7 @@ UNSTATED_LIMIT = 10**9
 Tokens = str | Sequence[int]
 
 
-def load_model(model: Any, device: torch.device | None = None) -> Any:
+def load_model(model: Any, device: torch.device | None = None, stated: Stated = UNSTATED, tokenizer: Any = None) -> Any:
     """Loads an id or a folder; on a CPU in fp32. Any other model stays where and as it is."""
     if not isinstance(model, str | Path):
         if not callable(model):
@@ -35,23 +38,32 @@ def load_model(model: Any, device: torch.device | None = None) -> Any:
         model = model.get_base_model() if config is not None and not config.is_prompt_learning else model
         model = getattr(model, "_orig_mod", model)  # compiled, it would compile anew for every batch's shape
         return unwrapped(model) if hasattr(model, "_original_forward") else model  # a trainer's mixed precision
-    config, device = AutoConfig.from_pretrained(model), device or default_device()
+    device = device or default_device()
+    dtype = torch.float32 if device.type == "cpu" else "auto"
+    if foreign := ForeignCheckpoint.find(model):
+        return foreign.model(foreign.conventions(stated, tokenizer), dtype).to(device)
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     if isinstance(config, LMToolsConfig):
         is_masked = config.objective != "causal"
     else:
         is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    options = {"dtype": torch.float32 if device.type == "cpu" else "auto", "output_loading_info": True}
+    options = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False}
     loaded, report = (AutoModelForMaskedLM if is_masked else AutoModelForCausalLM).from_pretrained(model, **options)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{model} lacks {missing[0]!r}, which would be random. Pass a checkpoint with its LM head.")
     return loaded.to(device)
 
 
-def load_tokenizer(tokenizer: Any, model: Any) -> Any:
-    name = getattr(model, "name_or_path", "") if tokenizer is None else tokenizer
-    if not name and tokenizer is None:
+def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
+    """Loads an id or a folder; by default the model's."""
+    source = getattr(model, "name_or_path", "") if tokenizer is None else tokenizer
+    if not isinstance(source, str | Path):
+        return source
+    if source and not (foreign := ForeignCheckpoint.find(source)):
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not source or (found := foreign.tokenizer()) is None:
         raise ValueError("This model names no tokenizer. Pass `tokenizer=`, or the texts as lists of token ids.")
-    return AutoTokenizer.from_pretrained(name) if isinstance(name, str | Path) else name
+    return found
 
 
 @contextmanager
@@ -78,6 +90,7 @@ class Subject:
     before: list[int]
     after: list[int]
     mask_id: int | None
+    shifts_logits: bool
 
     @classmethod
     def of(
@@ -85,38 +98,47 @@ class Subject:
         model: Any,
         tokenizer: Any,
         frames_text: bool,
-        block_size: int | None = None,
+        stated: Stated = UNSTATED,
         window: int | None = None,
         stride: int | None = None,
-        mask_id: int | None = None,
-        keep_mask_logit: bool = False,
         **network_options: Any,
     ) -> "Subject":
         """`frames_text` says whether texts come as strings, and so get the tokenizer's special tokens."""
-        network, config = Network(model, **network_options), getattr(model, "config", None)
-        kind, after = _kind_of(network), list[int]()
-        if kind == CAUSAL:
-            sources = (tokenizer, config) if frames_text else (config, tokenizer)
-            before, block_size, mask_id = _first_id(sources, "bos_token_id", "eos_token_id"), 1, None
+        config = getattr(model, "config", None)
+        check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))
+        network, sources = (
+            Network(model, **network_options),
+            (tokenizer, config) if frames_text else (config, tokenizer),
+        )
+        start, after = _first_id(sources, "bos_token_id", "eos_token_id"), list[int]()
+        if (own := _own_conventions(network)) is None:
+            if stated.attention or stated.shift_logits is not None:
+                raise ValueError("This model is causal. Leave out `attention` and `shift_logits`.")
+            kind, before, block_size, mask_id, shifts = CAUSAL, start, 1, None, False
         else:
-            before, after = special_frame(tokenizer) if frames_text else ([], [])
-            mask_id = _mask_id(mask_id, config, tokenizer)
-            network.barred_id = None if keep_mask_logit else mask_id
-        if kind == BLOCK_CAUSAL:
-            block_size, after = _own_block_size(model.config, block_size), []
+            used = own.completed(stated, *_first_id((config, tokenizer), "mask_token_id"))
+            kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
+            block_size, mask_id, shifts = (
+                used.block_size or stated.block_size,
+                used.mask_token_id,
+                bool(used.shift_logits),
+            )
+            network.barred_id = None if used.keep_mask_logit else mask_id
+            before, after = _frame(used, tokenizer if frames_text else None, start)
 
         window = _window(model, tokenizer, window)
         # A causal model does not read a window's last token; a block-causal one counts its start as part of the text.
         room = window and window - {CAUSAL: len(before) - 1, BLOCK_CAUSAL: 0}.get(kind, len(before) + len(after))
         stride = _stride(stride, room, block_size or 1, spare=kind == CAUSAL and not before)
         layout = Layout(block_size, room, stride, aligned=kind == BLOCK_CAUSAL)
-        return cls(kind, network, tokenizer, window, layout, before, after, mask_id)
+        return cls(kind, network, tokenizer, window, layout, before, after, mask_id, shifts)
 
     def denoiser(self, network: Network) -> Denoiser:
         assert self.mask_id is not None
         if self.kind == BLOCK_CAUSAL:
-            return BlockCausal(network, self.mask_id, network.model.config.block_size)
-        return FullAttention(network, self.mask_id, (self.before, self.after))
+            assert self.layout.block_size is not None
+            return BlockCausal(network, self.mask_id, self.layout.block_size)
+        return FullAttention(network, self.mask_id, (self.before, self.after), self.shifts_logits)
 
     def encode(self, texts: Sequence[Any], prompts: Sequence[Any]) -> list[Text]:
         """A token that spans the end of a prompt would belong to both, so such a pair is tokenised apart."""
@@ -149,46 +171,42 @@ class Subject:
             raise ValueError(f"Text {number} holds the id {outside[0]}, which the model lacks. Use its own tokenizer.")
 
 
-def _kind_of(network: Network) -> str:
+def _own_conventions(network: Network) -> Conventions | None:
+    """What the model itself tells; `None` if it is causal."""
     model = network.model
     if not isinstance(model, PreTrainedModel):
         if hasattr(model, "active_peft_config"):
             raise ValueError("An adapter that adds virtual tokens cannot be scored. Use one such as LoRA.")
-        return FULL_ATTENTION
-    if isinstance(model.config, LMToolsConfig):
-        objective, block_size = model.config.objective, model.config.attention_block_size
-        return CAUSAL if objective == "causal" else BLOCK_CAUSAL if block_size else FULL_ATTENTION
+        return Conventions()
+    if isinstance(config := model.config, LMToolsConfig):
+        size = config.attention_block_size
+        own = Conventions(BLOCK if size else FULL, size, config.mask_token_id, shift_logits=False)
+        return None if config.objective == "causal" else own
+    if recorded := Conventions.recorded_in(config):
+        return recorded
     if not model.can_generate():
-        return FULL_ATTENTION
+        return Conventions()
     if network.sees_ahead:
         raise ValueError(
             f"This {type(model).__name__} sees later tokens, so it has no left-to-right likelihood. Load a masked LM "
             "with `AutoModelForMaskedLM`."
         )
-    return CAUSAL
+    return None
+
+
+def _frame(conventions: Conventions, tokenizer: Any, start: list[int]) -> tuple[list[int], list[int]]:
+    """The tokens before and after each text. Ids come with no `tokenizer`, and get only what shifted logits need."""
+    before, after = ([], []) if tokenizer is None else special_frame(tokenizer)
+    if conventions.shift_logits or (conventions.starts_with_bos and tokenizer is not None):
+        before = before or start
+    if conventions.shift_logits and not before:
+        raise ValueError("Shifted logits need a token before the text. Pass a `tokenizer=` that has a `bos_token`.")
+    return before, [] if conventions.attention == BLOCK else after
 
 
 def _first_id(sources: Sequence[Any], *names: str) -> list[int]:
     values = (getattr(source, name, None) for name in names for source in sources)
     return next((np.ravel(value)[:1].tolist() for value in values if value is not None), [])
-
-
-def _mask_id(given: int | None, config: Any, tokenizer: Any) -> int:
-    own = config.mask_token_id if isinstance(config, LMToolsConfig) else None
-    if None not in (given, own) and given != own:
-        raise ValueError(f"`mask_token_id` is {given}, but this model's is {own}. Leave it out.")
-    if not (found := [given] if given is not None else _first_id((config, tokenizer), "mask_token_id")):
-        raise ValueError("A masked model needs its mask token. Pass `mask_token_id=`, or a `tokenizer=` that has one.")
-    return found[0]
-
-
-def _own_block_size(config: Any, given: int | None) -> int:
-    if given not in (None, config.block_size):
-        raise ValueError(
-            f"`block_size` is {given}, but this model attends in blocks of {config.block_size}, and other blocks would "
-            "score another model. Leave `block_size` out."
-        )
-    return config.block_size
 
 
 def _window(model: Any, tokenizer: Any, given: int | None) -> int | None:

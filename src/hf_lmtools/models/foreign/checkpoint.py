@@ -1,0 +1,83 @@
+"""A foreign diffusion checkpoint, and the native model and tokenizer that it turns into."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
+
+from .conventions import CONFIG_FIELD, Conventions, Stated
+from .families import FAMILIES, Family, Fields, check_is_scorable
+from .stored_weights import StoredWeights, optional_file
+
+
+def config_fields(source: str | Path) -> Fields:
+    """The config.json of a model id or a folder as it is written, or nothing if there is none."""
+    return PreTrainedConfig.get_config_dict(source)[0]
+
+
+class ForeignCheckpoint:
+    def __init__(self, source: str, family: Family, fields: Fields) -> None:
+        self.source, self.family, self.fields = source, family, fields
+        for name, wanted in family.required.items():
+            if fields.get(name, wanted) != wanted:
+                raise ValueError(
+                    f"{source} has `{name}` = {fields[name]!r}, which no diffusion LM on {family.native_class} "
+                    f"computes. Pass a checkpoint of {family.name} with {wanted!r}."
+                )
+        self._native_fields = family.config(fields)
+        self._block_size = self._native_fields.pop("block_size", None)
+        self._usual_tokenizer = self._native_fields.pop("tokenizer", None)
+
+    @classmethod
+    def find(cls, source: str | Path) -> Self | None:
+        """`None` if it is of no known family, or converted already. Reads no weights."""
+        source, fields = str(source), config_fields(source)
+        check_is_scorable(source, fields)
+        try:
+            for family in () if CONFIG_FIELD in fields else FAMILIES:
+                if fields.get("model_type") in family.model_types and family.applies(source, fields):
+                    return cls(source, family, fields)
+        except KeyError as name:
+            raise ValueError(f"The config.json of {source} lacks {name}. Restore it from the original.") from None
+        return None
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """`None` if the checkpoint neither holds nor implies one."""
+        name = self.source if optional_file(self.source, TOKENIZER_CONFIG_FILE) else self._usual_tokenizer
+        if name is None:
+            return None
+        # An empty config keeps Transformers from asking for the checkpoint's own config class.
+        options = {"tokenizer_type": self.family.tokenizer_type, "config": PreTrainedConfig()}
+        tokenizer = AutoTokenizer.from_pretrained(name, **options, trust_remote_code=False)
+        tokenizer.init_kwargs.pop("auto_map", None)  # or a saved copy would point at code that is not there
+        return tokenizer
+
+    def conventions(self, stated: Stated, tokenizer: Any = None) -> Conventions:
+        """Needs no weights, so that a missing answer shows before they are downloaded."""
+        mask_id = self._native_fields.get("mask_token_id")
+        if mask_id is None and stated.mask_token_id is None and tokenizer is None:
+            tokenizer = self.tokenizer()
+        own = replace(self.family.conventions, block_size=self._block_size, mask_token_id=mask_id)
+        return own.completed(stated, getattr(tokenizer, "mask_token_id", None))
+
+    def model(self, conventions: Conventions, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+        model_class = getattr(transformers, self.family.native_class)
+        config = model_class.config_class(**self._native_fields | {"is_causal": False, "use_cache": False})
+        if conventions.mask_token_id not in range(config.vocab_size):
+            raise ValueError(
+                f"The mask token's id is {conventions.mask_token_id}, and {self.source} has {config.vocab_size} "
+                "tokens. Pass its own `mask_token_id`."
+            )
+        conventions.record_in(config)
+        stored = StoredWeights(self.source)
+        with torch.device("meta"):
+            shell = model_class(config)
+        weights = self.family.weights(stored, shell, self.fields)
+        stored.check_none_left()
+        model = model_class.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+        model.name_or_path = model.config.name_or_path = self.source
+        return model

@@ -1,0 +1,110 @@
+"""The families of diffusion LMs that can be opened, one row each, and those that cannot."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.utils import CHAT_TEMPLATE_FILE
+
+from . import dit, llada
+from .conventions import BLOCK, FULL, Conventions
+from .stored_weights import StoredWeights, optional_file, renamed
+
+Fields: TypeAlias = dict[str, Any]
+"""What a config.json holds."""
+
+ABOUT_THE_CODE = ("model_type", "architectures", "auto_map", "attn_implementation", "transformers_version")
+NO_SLIDING_WINDOW = {"use_sliding_window": False}  # their own code ignores one, and the native classes do not
+DLLM_ANSWER_MARK = "[/Answer]"
+
+
+def same_fields(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if name not in ABOUT_THE_CODE}
+
+
+def by_name(
+    stored: StoredWeights, shell: PreTrainedModel, fields: Fields, names: dict[str, str] | None = None
+) -> dict[str, Tensor]:
+    """Takes each tensor as it is. `names` are the parts of native names that are stored otherwise."""
+    stored.discard(*shell.all_tied_weights_keys)
+    wanted = {name: each for name, each in shell.state_dict().items() if name not in shell.all_tied_weights_keys}
+    return {name: stored.take(renamed(name, names or {}), *each.shape) for name, each in wanted.items()}
+
+
+def has_dllm_chat(source: str, fields: Fields) -> bool:
+    """Only the chat template tells dllm's ModernBERT from any other."""
+    template = optional_file(source, CHAT_TEMPLATE_FILE)
+    return template is not None and DLLM_ANSWER_MARK.encode() in Path(template).read_bytes()
+
+
+@dataclass(frozen=True)
+class Family:
+    """
+    Attributes:
+        model_types: in its config.json.
+        native_class: the class in Transformers that computes the same.
+        conventions: those that all its checkpoints share.
+        config: the native config's fields and, if the checkpoint tells, its `block_size` and `tokenizer`.
+        weights: the native state dict, given a shell of the native model.
+        required: the values without which the native class would compute something else.
+        tokenizer_type: the native tokenizer that replaces its remote one.
+        applies: whether a checkpoint of such a type is of this family.
+    """
+
+    name: str
+    model_types: tuple[str, ...]
+    native_class: str
+    conventions: Conventions
+    config: Callable[[Fields], Fields] = same_fields
+    weights: Callable[[StoredWeights, PreTrainedModel, Fields], dict[str, Tensor]] = by_name
+    required: Fields = field(default_factory=lambda: NO_SLIDING_WINDOW)
+    tokenizer_type: str | None = None
+    applies: Callable[[str, Fields], bool] = lambda source, fields: True
+
+
+_DIT: Fields = {"config": dit.config, "weights": dit.weights, "required": {"causal": False, "adaln": True}}
+_LLADA: Fields = {"config": llada.config, "weights": partial(by_name, names=llada.NAMES), "required": llada.REQUIRED}
+_QWEN: Fields = {"tokenizer_type": "qwen2"}
+_removes_mask = partial(Conventions, shift_logits=False, starts_with_bos=True)
+_keeps_mask = partial(Conventions, keep_mask_logit=True)
+
+FAMILIES = (
+    Family("BD3-LM", ("bd3lm",), "GPTNeoXForCausalLM", _removes_mask(BLOCK), applies=dit.attends_in_blocks, **_DIT),
+    Family("MDLM", ("mdlm", "bd3lm"), "GPTNeoXForCausalLM", _removes_mask(FULL), **_DIT),
+    Family("LLaDA", ("llada",), "LlamaForCausalLM", _keeps_mask(FULL, shift_logits=False), **_LLADA),
+    Family("Dream", ("Dream",), "Qwen2ForCausalLM", _keeps_mask(FULL, shift_logits=True), **_QWEN),
+    Family("SDAR", ("sdar",), "Qwen3ForCausalLM", _keeps_mask(BLOCK, shift_logits=False), **_QWEN),
+    Family("dllm Qwen2", ("a2d-qwen2",), "Qwen2ForCausalLM", _keeps_mask(attention=None), **_QWEN),
+    Family("dllm Qwen3", ("a2d-qwen3",), "Qwen3ForCausalLM", _keeps_mask(attention=None), **_QWEN),
+    Family("dllm Llama", ("a2d-llama",), "LlamaForCausalLM", _keeps_mask(attention=None)),
+    Family("dllm ModernBERT", ("modernbert",), "ModernBertForMaskedLM", _keeps_mask(FULL), applies=has_dllm_chat),
+)
+
+REFUSED = {
+    ("diffusion_gemma", "diffusion_gemma_text"): (
+        "it starts from random tokens, redraws them and reads its own earlier logits, so it is no masked model and "
+        "this likelihood does not describe it"
+    ),
+    ("lladamoe", "llada2_moe", "llada21_moe"): "its mixture of experts is not mapped to a native class",
+}
+
+
+def check_is_native(name: str, model_type: str | None) -> None:
+    """Refuses a loaded model that runs on its authors' class, since each of those takes other inputs."""
+    check_is_scorable(name, {"model_type": model_type})
+    if model_type not in CONFIG_MAPPING_NAMES and any(model_type in family.model_types for family in FAMILIES):
+        raise ValueError(f"{name} runs on remote code. Pass its id or folder, which is then loaded on a native class.")
+
+
+def check_is_scorable(name: str, fields: Fields) -> None:
+    reason = next((reason for types, reason in REFUSED.items() if fields.get("model_type") in types), None)
+    if fields.get("time_conditioning"):
+        reason = "its network reads the time (`time_conditioning`), so its likelihood is no mean over orders"
+    if reason:
+        known = ", ".join(family.name for family in FAMILIES)
+        raise ValueError(f"{name} cannot be used: {reason}. Pass a masked LM, or one of {known}.")
