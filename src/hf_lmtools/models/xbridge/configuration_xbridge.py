@@ -29,6 +29,7 @@ class XBridgeConfig(PreTrainedConfig):
         num_prompt_offsets: how many prompt tokens before the mapped text get a learned offset. The paper has none.
         decoder_reads_tokens: whether the decoder mapping also gets the embedding of the token that each state chose.
             The paper's does not.
+        scores_language: whether the decoder's cross-entropy counts the forced language token, as the paper's does.
         decoder_loss_weight: the weight of the decoder's cross-entropy.
         transport_loss_weight: the weight of the transport loss.
         llm_lora: the `LoraConfig` fields of the bridge's own adapter on the LLM, as `add_llm_lora` set them.
@@ -57,6 +58,7 @@ class XBridgeConfig(PreTrainedConfig):
     embedding_scale: float = 1.0
     num_prompt_offsets: int = 32
     decoder_reads_tokens: bool = True
+    scores_language: bool = False
     decoder_loss_weight: float = 1.0
     transport_loss_weight: float = 6.0
     llm_lora: Any = None

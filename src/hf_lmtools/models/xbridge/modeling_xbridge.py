@@ -197,9 +197,11 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
                     english_ids, english_attention_mask, self.translator.config.pad_token_id
                 )
             decoder, marker = self.decoder, (tgt_lang_ids[rows, 0], tgt_lang_mask[rows, 0])
+            scores_marker = self.config.scores_language and decoder.family.marker_is_forced
+            target_tokens = target_tokens + segments * scores_marker
             with self.autocast():
                 memory = unflatten(self.map_states(llm_states, ids), mask)
-                summed = decoder.cross_entropy(memory, mask, *marker, target_ids)
+                summed = decoder.cross_entropy(memory, mask, *marker, target_ids, scores_marker)
             english = decoder.own_memory(english_ids, english_attention_mask, *marker)
             cost = transport_cost(english, english_attention_mask.bool(), memory, mask)
             losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / segments}

@@ -271,7 +271,7 @@ class XBridgeProcessor(ProcessorMixin):
         lead = [{"role": "system", "content": self.instruction}] if task != "translate" else []
         contexts = [Context.of([*lead, *(chat or ())]) for chat in chats or [None] * len(texts)]
         typed = self.llm_vocabulary.encode(texts) if TEXT in templates[0] else [[]] * len(texts)
-        prompts = [self._writer.fill(*row) for row in zip(templates, typed, slots, contexts, strict=True)]
+        prompts = [self._writer.fill(*row) for row in zip(templates, texts, typed, slots, contexts, strict=True)]
         check_lengths((len(prompt) + 1 for prompt in prompts), texts, "llm", self.limits["llm"])
         ids, mask = pad_ids(prompts, self.llm_vocabulary.pad_id, left=True)
         return {"prompt_ids": ids, "prompt_attention_mask": mask, "end_ids": torch.full((len(texts),), self.end_id)}

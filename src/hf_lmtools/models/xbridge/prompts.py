@@ -13,6 +13,8 @@ from .vocabularies import Vocabulary
 
 SOURCE, TEXT, SYSTEM, HISTORY = "{source}", "{text}", "{system}", "{history}"
 USER, ASSISTANT = "{user}", "{assistant}"
+JOINED_TEXT = "{joined_text}"
+"""Like `{text}`, but tokenised in one piece with the words around it, among which a control token is then text."""
 FROM, INTO = "{source_language}", "{target_language}"
 FIELDS = re.compile(f"({'|'.join(map(re.escape, (SOURCE, TEXT, SYSTEM, HISTORY, USER, ASSISTANT)))})")
 
@@ -111,13 +113,16 @@ class PromptWriter:
         self.vocabulary, self.turn = vocabulary, turn
         self._markup: dict[str, list[int]] = {}
 
-    def fill(self, template: str, text: list[int], source_length: int, context: Context) -> list[int]:
-        values = {TEXT: text, SOURCE: [SOURCE_SLOT] * (source_length + 1)}  # one more for the boundary
+    def fill(self, template: str, text: str, text_ids: list[int], source_length: int, context: Context) -> list[int]:
+        values = {TEXT: text_ids, SOURCE: [SOURCE_SLOT] * (source_length + 1)}  # one more for the boundary
         for field, ids in {SYSTEM: self._system(context), HISTORY: self._history(context)}.items():
             if ids and field not in template:
                 raise ValueError(f"This prompt has no {field}. Pass `task='answer'`, or add that field to the prompt.")
             values[field] = list(map(as_context, ids))
             template = template if ids else template.replace(field, "")
+        for part in FIELDS.split(template):
+            if JOINED_TEXT in part:
+                values[part] = self.vocabulary.encode([part.replace(JOINED_TEXT, text)])[0]
         return self._substitute(template, values)
 
     def _system(self, context: Context) -> list[int]:

@@ -89,10 +89,18 @@ class Translator:
         return states[:, -input_ids.shape[1] :]
 
     def cross_entropy(
-        self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor, target_ids: Tensor
+        self,
+        memory: Tensor,
+        memory_mask: Tensor,
+        marker_ids: Tensor,
+        marker_mask: Tensor,
+        target_ids: Tensor,
+        scores_marker: bool = False,
     ) -> Tensor:
-        """The summed loss of `target_ids`. The language is given, so it is not scored."""
+        """The summed loss of `target_ids`. The language is given, so by default it is not scored."""
         memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
+        if scores_marker:
+            start_ids, target_ids = start_ids[:, :1], torch.cat([start_ids[:, 1:], target_ids], dim=1)
         labelled = target_ids != IGNORE_INDEX
         shifted = torch.cat([start_ids, target_ids.where(labelled, self.model.config.pad_token_id)[:, :-1]], dim=1)
         decoder, unscored = self.model.get_decoder(), start_ids.shape[1] - 1
