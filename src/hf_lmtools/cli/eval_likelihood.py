@@ -1,10 +1,8 @@
 """`hf-lmtools eval likelihood`."""
 
 import dataclasses
-import importlib.util
 import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
@@ -13,10 +11,11 @@ from tabulate import tabulate
 
 from ..data.documents import read_documents
 from ..likelihood.comparison import compare
-from ..likelihood.plot import PLOT_SUFFIXES, plot_brackets
+from ..likelihood.plot import plot_brackets
 from ..likelihood.result import LikelihoodResult, Score
 from ..likelihood.scoring import log_likelihood
 from ..training.options import uses_cpu
+from .outputs import check_plot
 
 OWN_ARGUMENTS = {"model", "texts", "tokenizer", "prompts", "surrogate", "accelerator", "progress"}
 ABOUT_THE_FIRST_MODEL = ("mask_token_id", "attention", "shift_logits")
@@ -46,7 +45,7 @@ def run(args: Namespace) -> str:
     if bool(args.texts) == bool(args.data):
         raise ValueError("Pass either texts or --data.")
     if args.plot:
-        _check_plot(Path(args.plot))
+        check_plot(args.plot)
     texts, state = args.texts or read_documents(args.data, args.document, args.text_column), PartialState(uses_cpu({}))
     names = inspect.signature(log_likelihood).parameters.keys() - OWN_ARGUMENTS
     options: dict[str, Any] = {name: args[name] for name in names}
@@ -74,15 +73,6 @@ def run(args: Namespace) -> str:
     return "\n".join(
         [*lines, "", f"{args.model} against {args.against}: {comparison.verdict} ({interval})", *comparison.notes]
     )
-
-
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in PLOT_SUFFIXES or not path.parent.is_dir():
-        raise ValueError(
-            f"Cannot draw in {path}. Name a file in an existing folder that ends in one of {PLOT_SUFFIXES}."
-        )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib. Install it, or the extra hf-lmtools[plots].")
 
 
 def _table(models: list[str], results: list[LikelihoodResult], per_text: bool) -> str:

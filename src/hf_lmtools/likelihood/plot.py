@@ -6,7 +6,6 @@ import numpy as np
 
 from .result import LikelihoodResult
 
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_DRAWN_TEXTS = 200
 
 

@@ -59,9 +59,10 @@ def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
     source = getattr(model, "name_or_path", "") if tokenizer is None else tokenizer
     if not isinstance(source, str | Path):
         return source
-    if source and not (foreign := ForeignCheckpoint.find(source)):
+    foreign = ForeignCheckpoint.find(source) if source else None
+    if source and foreign is None:
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if not source or (found := foreign.tokenizer()) is None:
+    if foreign is None or (found := foreign.tokenizer()) is None:
         raise ValueError("This model names no tokenizer. Pass `tokenizer=`, or the texts as lists of token ids.")
     return found
 
@@ -106,11 +107,10 @@ class Subject:
         """`frames_text` says whether texts come as strings, and so get the tokenizer's special tokens."""
         config = getattr(model, "config", None)
         check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))
-        network, sources = (
-            Network(model, **network_options),
-            (tokenizer, config) if frames_text else (config, tokenizer),
-        )
+        network = Network(model, **network_options)
+        sources = (tokenizer, config) if frames_text else (config, tokenizer)
         start, after = _first_id(sources, "bos_token_id", "eos_token_id"), list[int]()
+        block_size: int | None
         if (own := _own_conventions(network)) is None:
             if stated.attention or stated.shift_logits is not None:
                 raise ValueError("This model is causal. Leave out `attention` and `shift_logits`.")
@@ -118,11 +118,8 @@ class Subject:
         else:
             used = own.completed(stated, *_first_id((config, tokenizer), "mask_token_id"))
             kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
-            block_size, mask_id, shifts = (
-                used.block_size or stated.block_size,
-                used.mask_token_id,
-                bool(used.shift_logits),
-            )
+            block_size = used.block_size or stated.block_size
+            mask_id, shifts = used.mask_token_id, bool(used.shift_logits)
             network.barred_id = None if used.keep_mask_logit else mask_id
             before, after = _frame(used, tokenizer if frames_text else None, start)
 

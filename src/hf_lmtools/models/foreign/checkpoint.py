@@ -1,5 +1,7 @@
 """A foreign diffusion checkpoint, and the native model and tokenizer that it turns into."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
 from .conventions import CONFIG_FIELD, Conventions, Stated
-from .families import FAMILIES, Family, Fields, check_is_scorable
+from .families import FAMILIES, Family, Fields, check_is_scorable, check_required
 from .stored_weights import StoredWeights, optional_file
 
 
@@ -19,15 +21,18 @@ def config_fields(source: str | Path) -> Fields:
     return PreTrainedConfig.get_config_dict(source)[0]
 
 
+@contextmanager
+def needing_fields(source: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as name:
+        raise ValueError(f"The config.json of {source} lacks {name}. Restore it from the original.") from name
+
+
 class ForeignCheckpoint:
     def __init__(self, source: str, family: Family, fields: Fields) -> None:
         self.source, self.family, self.fields = source, family, fields
-        for name, wanted in family.required.items():
-            if fields.get(name, wanted) != wanted:
-                raise ValueError(
-                    f"{source} has `{name}` = {fields[name]!r}, which no diffusion LM on {family.native_class} "
-                    f"computes. Pass a checkpoint of {family.name} with {wanted!r}."
-                )
+        check_required(source, fields, family.required)
         self._native_fields = family.config(fields)
         self._block_size = self._native_fields.pop("block_size", None)
         self._usual_tokenizer = self._native_fields.pop("tokenizer", None)
@@ -37,22 +42,19 @@ class ForeignCheckpoint:
         """`None` if it is of no known family, or converted already. Reads no weights."""
         source, fields = str(source), config_fields(source)
         check_is_scorable(source, fields)
-        try:
+        with needing_fields(source):
             for family in () if CONFIG_FIELD in fields else FAMILIES:
                 if fields.get("model_type") in family.model_types and family.applies(source, fields):
                     return cls(source, family, fields)
-        except KeyError as name:
-            raise ValueError(f"The config.json of {source} lacks {name}. Restore it from the original.") from None
         return None
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """`None` if the checkpoint neither holds nor implies one."""
-        name = self.source if optional_file(self.source, TOKENIZER_CONFIG_FILE) else self._usual_tokenizer
-        if name is None:
-            return None
+        if not optional_file(self.source, TOKENIZER_CONFIG_FILE):
+            return self._usual_tokenizer and AutoTokenizer.from_pretrained(self._usual_tokenizer)
         # An empty config keeps Transformers from asking for the checkpoint's own config class.
         options = {"tokenizer_type": self.family.tokenizer_type, "config": PreTrainedConfig()}
-        tokenizer = AutoTokenizer.from_pretrained(name, **options, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(self.source, **options, trust_remote_code=False)
         tokenizer.init_kwargs.pop("auto_map", None)  # or a saved copy would point at code that is not there
         return tokenizer
 
@@ -62,7 +64,13 @@ class ForeignCheckpoint:
         if mask_id is None and stated.mask_token_id is None and tokenizer is None:
             tokenizer = self.tokenizer()
         own = replace(self.family.conventions, block_size=self._block_size, mask_token_id=mask_id)
-        return own.completed(stated, getattr(tokenizer, "mask_token_id", None))
+        return own.completed(stated, None if tokenizer is None else self._usual_mask_id(tokenizer))
+
+    def _usual_mask_id(self, tokenizer: Any) -> int | None:
+        """MDLM's code appends a mask to a vocabulary that has none, and does not tell the tokenizer."""
+        if tokenizer.mask_token_id is None and self._native_fields["vocab_size"] == len(tokenizer) + 1:
+            return len(tokenizer)
+        return tokenizer.mask_token_id
 
     def model(self, conventions: Conventions, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         model_class = getattr(transformers, self.family.native_class)

@@ -60,6 +60,7 @@ class Conventions:
                 f"This checkpoint does not say how it attends. Pass `attention={FULL!r}` if it was trained as MDLM, or "
                 f"`attention={BLOCK!r}` and its `block_size` if as BD3-LM."
             )
+        block_size = self._attention_block_size(stated.block_size) if attention == BLOCK else None
         shift_logits = bool(self._agreed("shift_logits", stated))
         if shift_logits and attention == BLOCK:
             raise ValueError("With shifted logits, a block's first token has none in its block. Drop `shift_logits`.")
@@ -70,7 +71,7 @@ class Conventions:
         return replace(
             self,
             attention=attention,
-            block_size=self._attention_block_size(stated.block_size) if attention == BLOCK else None,
+            block_size=block_size,
             mask_token_id=mask_id,
             shift_logits=shift_logits,
             keep_mask_logit=self.keep_mask_logit if stated.keep_mask_logit is None else stated.keep_mask_logit,

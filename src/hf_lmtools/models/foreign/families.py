@@ -21,6 +21,7 @@ Fields: TypeAlias = dict[str, Any]
 ABOUT_THE_CODE = ("model_type", "architectures", "auto_map", "attn_implementation", "transformers_version")
 NO_SLIDING_WINDOW = {"use_sliding_window": False}  # their own code ignores one, and the native classes do not
 DLLM_ANSWER_MARK = "[/Answer]"
+BRIDGE_CLASS = "LlamaForCasualLMWithXBridge"  # as its authors spell it
 
 
 def same_fields(fields: Fields) -> Fields:
@@ -85,6 +86,8 @@ FAMILIES = (
     Family("dllm ModernBERT", ("modernbert",), "ModernBertForMaskedLM", _keeps_mask(FULL), applies=has_dllm_chat),
 )
 
+FAMILY_NAMES = ", ".join(family.name for family in FAMILIES)
+
 REFUSED = {
     ("diffusion_gemma", "diffusion_gemma_text"): (
         "it starts from random tokens, redraws them and reads its own earlier logits, so it is no masked model and "
@@ -105,6 +108,21 @@ def check_is_scorable(name: str, fields: Fields) -> None:
     reason = next((reason for types, reason in REFUSED.items() if fields.get("model_type") in types), None)
     if fields.get("time_conditioning"):
         reason = "its network reads the time (`time_conditioning`), so its likelihood is no mean over orders"
+    if is_released_bridge(fields):
+        reason = "it is a bridge, which `hf-lmtools convert` opens for generating"
     if reason:
-        known = ", ".join(family.name for family in FAMILIES)
-        raise ValueError(f"{name} cannot be used: {reason}. Pass a masked LM, or one of {known}.")
+        raise ValueError(f"{name} cannot be used: {reason}. Pass a masked LM, or one of {FAMILY_NAMES}.")
+
+
+def check_required(name: str, fields: Fields, required: Fields) -> None:
+    for key, wanted in required.items():
+        if fields.get(key, wanted) != wanted:
+            raise ValueError(
+                f"{name} has `{key}` = {fields[key]!r}, which makes it another network than the one that is "
+                f"supported. Pass a checkpoint with {wanted!r}."
+            )
+
+
+def is_released_bridge(fields: Fields) -> bool:
+    """Its `model_type` says Llama."""
+    return BRIDGE_CLASS in (fields.get("architectures") or ())

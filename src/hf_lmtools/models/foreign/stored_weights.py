@@ -38,14 +38,14 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._shard_of
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, remedy: str = REMEDY) -> Tensor:
         """The tensor, which must have this shape. Its shard stays mapped in memory only as long as it lives."""
         if name not in self:
-            raise ValueError(f"{self.source} lacks the tensor {name!r}. {REMEDY}")
+            raise ValueError(f"{self.source} lacks the tensor {name!r}. {remedy}")
         with _opened(self._shard_of.pop(name)) as file:
             tensor = file.get_tensor(name)
         if tensor.shape != shape:
-            raise ValueError(f"{name!r} in {self.source} has the shape {tuple(tensor.shape)}, not {shape}. {REMEDY}")
+            raise ValueError(f"{name!r} in {self.source} has the shape {tuple(tensor.shape)}, not {shape}. {remedy}")
         if not tensor.is_floating_point() or tensor.element_size() == 1:
             raise ValueError(f"{name!r} in {self.source} is quantised to {tensor.dtype}. Use the original weights.")
         return tensor
