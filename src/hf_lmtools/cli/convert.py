@@ -1,0 +1,21 @@
+"""`hf-lmtools convert`."""
+
+import inspect
+
+from jsonargparse import ArgumentParser, Namespace
+
+from ..convert.run import convert_checkpoint
+
+
+def parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        description="Writes a diffusion LM or the authors' XBridge so that it needs no remote code."
+    )
+    parser.add_argument("source", help="a model id or a folder")
+    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_function_arguments(convert_checkpoint, skip={"source", "output_dir"})
+    return parser
+
+
+def run(args: Namespace) -> str:
+    return str(convert_checkpoint(**{name: args[name] for name in inspect.signature(convert_checkpoint).parameters}))

@@ -1,0 +1,93 @@
+"""`convert_checkpoint`, the one function behind `hf-lmtools convert`."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..likelihood.subjects import load_tokenizer
+from ..models.foreign.checkpoint import ForeignCheckpoint, config_fields, needing_fields
+from ..models.foreign.conventions import FULL, Stated
+from ..models.foreign.families import FAMILY_NAMES, is_released_bridge
+from .bridge import convert_bridge
+
+DTYPES = ("auto", "float32", "bfloat16")
+
+
+def convert_checkpoint(
+    source: str | Path,
+    output_dir: str | Path,
+    *,
+    dtype: str = "auto",
+    translator: str | None = None,
+    llm: str | None = None,
+    task: str | None = None,
+    tokenizer: str | None = None,
+    attention: str | None = None,
+    block_size: int | None = None,
+    mask_token_id: int | None = None,
+    shift_logits: bool | None = None,
+) -> Path:
+    """Writes a diffusion LM as an ordinary checkpoint, or the XBridge authors' checkpoint as a bridge.
+
+    Args:
+        source: a model id or a folder.
+        output_dir: a new or empty folder.
+        dtype: float32, bfloat16, or auto for a diffusion LM's own and for that of a bridge's LLM.
+        translator: for XBridge, the id or folder of the translator that it was trained with.
+        llm: for XBridge, that of its LLM.
+        task: for XBridge, the default prompt: translate, answer or math. By default translate only after stage 1.
+        tokenizer: for a diffusion LM, the id or folder of one to save in place of its own.
+        attention: full or block, for a checkpoint that does not say whether it was trained as MDLM or as BD3-LM.
+        block_size: of block attention, for a checkpoint that does not say.
+        mask_token_id: by default the config's or the tokenizer's.
+        shift_logits: whether a position's logits are of the next token, for a checkpoint that does not say.
+    """
+    if dtype not in DTYPES:
+        raise ValueError(f"`dtype` is {dtype!r}. Use one of {DTYPES}.")
+    source, stated = str(source), Stated(attention, block_size, mask_token_id, shift_logits)
+    with _filled_or_left_alone(Path(output_dir)) as folder:
+        parts: tuple[Any, Any]
+        if is_released_bridge(fields := config_fields(source)):
+            _refuse(f"{source} is a bridge", tokenizer=tokenizer, **stated._asdict())
+            with needing_fields(source):
+                parts = convert_bridge(source, fields, translator, llm, task, dtype)
+        elif checkpoint := ForeignCheckpoint.find(source):
+            _refuse(f"{source} is a diffusion LM", translator=translator, llm=llm, task=task)
+            parts = _convert_diffusion_lm(checkpoint, stated, tokenizer, dtype)
+        else:
+            found = f"is a {fields.get('model_type')!r} model" if fields else "has no config.json"
+            raise ValueError(f"{source} {found}. Pass an unconverted checkpoint of XBridge, {FAMILY_NAMES}.")
+        for part in filter(None, parts):
+            part.save_pretrained(folder)
+    return Path(output_dir)
+
+
+def _convert_diffusion_lm(
+    checkpoint: ForeignCheckpoint, stated: Stated, tokenizer_name: str | None, dtype: str
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
+    tokenizer = checkpoint.tokenizer() if tokenizer_name is None else load_tokenizer(tokenizer_name)
+    if (conventions := checkpoint.conventions(stated, tokenizer)).attention == FULL:
+        _refuse(f"{checkpoint.source} attends to the whole text", block_size=stated.block_size)
+    return checkpoint.model(conventions, dtype), tokenizer
+
+
+def _refuse(reason: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"`{name}` is {value!r}, but {reason}. Leave it out.")
+
+
+@contextmanager
+def _filled_or_left_alone(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder whose files move to `path` only once all are written."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} is not an empty folder. Pass another `output_dir`.")
+    path.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path) as scratch:
+        yield Path(scratch)
+        for file in list(Path(scratch).iterdir()):
+            file.rename(path / file.name)
