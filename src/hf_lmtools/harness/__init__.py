@@ -1,0 +1,11 @@
+"""Importing this package adds the backends `tube` and `xbridge` to lm-evaluation-harness."""
+
+try:
+    import lm_eval.models  # noqa: F401 - the harness lists its own backends only while it knows no other
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("The backends need lm-eval. Install it, or the extra hf-lmtools[harness].") from error
+
+from .bridge import XBridgeLM
+from .tube import TubeLM
+
+__all__ = ["TubeLM", "XBridgeLM"]

@@ -1,0 +1,21 @@
+"""The options that the harness passes to every backend."""
+
+import torch
+
+from ..nn.precision import default_device
+
+HARNESS_DEFAULT_DEVICE = "cuda:0"
+
+
+def chosen_device(device: str | None) -> torch.device:
+    """The harness asks for a GPU even where there is none."""
+    return default_device() if device in (None, HARNESS_DEFAULT_DEVICE) else torch.device(str(device))
+
+
+def chosen_batch_size(batch_size: int | str | None) -> int | None:
+    """`None` leaves it to the backend."""
+    if batch_size is None or str(batch_size).startswith("auto"):
+        return None
+    if not str(batch_size).isdecimal() or int(batch_size) < 1:
+        raise ValueError(f"`batch_size` is {batch_size!r}. Pass a whole number of at least 1, or 'auto'.")
+    return int(batch_size)
