@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from ._version import __version__
+from .convert.run import convert_checkpoint
 from .data.collator import XBridgeCollator
 from .data.corpus import Corpus, TranslationRows, read_corpus
 from .data.documents import read_documents
@@ -90,6 +91,7 @@ __all__ = [
     "compare",
     "complete_corpus",
     "complete_task_rows",
+    "convert_checkpoint",
     "count_loss_items",
     "evaluate_bridge",
     "exact_elbo",
