@@ -65,12 +65,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--method", default="auto", help="paper for the paper's own estimator")
     parser.add_argument("--budget", type=int, default=1024, help="network evaluations a block")
     args, state, rows, windows = parser.parse_args(argv), PartialState(uses_cpu({})), [], None
+    tokenizer = load_tokenizer(args.tokenizer or args.models[0])
     for name in args.models:
-        model = load_model(name, state.device)
+        model = load_model(name, state.device, tokenizer=tokenizer)
         if (conventions := Conventions.recorded_in(model.config)) is None or conventions.block_size is None:
             parser.error(f"{name} does not attend in blocks. Pass a checkpoint of BD3-LM.")
         if windows is None:
-            tokenizer, length = load_tokenizer(args.tokenizer, model), model.config.max_position_embeddings
+            length = model.config.max_position_embeddings
             windows = spread(cut_into_windows(read_documents(args.data), tokenizer, length), args.windows)
         options = {"method": args.method, "budget": args.budget, "accelerator": state}
         rows.append(table_row(model, conventions.block_size, windows, **options))

@@ -4,6 +4,7 @@ import json
 import math
 import runpy
 import sys
+from functools import partialmethod
 
 import datasets
 import pytest
@@ -37,7 +38,7 @@ def task(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # it runs pip, which takes seconds
-    monkeypatch.setattr(TaskManager.__init__, "__defaults__", (None, None, False, None))  # skips its own many tasks
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
 
     def write(name, rows, metric, **config):
         (data := tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))

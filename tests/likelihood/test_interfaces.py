@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from hf_lmtools import LikelihoodCallback, PackedText, log_likelihood, metric_path
 from hf_lmtools_command import main
 from tests.likelihood.test_pitfalls import ours
+from tests.models.foreign import helpers as foreign
 from tests.tiny import ENGLISH
 
 OPTIONS = {"budget": 128, "seed": 3}
@@ -42,6 +43,12 @@ def test_the_metric_takes_a_model_or_its_folder_and_batches(folders, load):
     assert metric.compute(predictions=ids, model=model, **OPTIONS)["perplexity_upper"] == expected["perplexity_upper"]
     combined = evaluate.combine([load(model=folder, per_text=True, **OPTIONS)]).compute(predictions=ENGLISH)
     assert combined["perplexity_upper"] == expected["perplexity_upper"] and len(combined["texts"]) == len(ENGLISH)
+
+
+def test_the_metric_opens_a_foreign_checkpoint(load):
+    wanted, options = foreign.expected("dllm-qwen3"), {"model": str(foreign.FIXTURES / "dllm-qwen3"), **foreign.BLOCK}
+    found = load(**options).compute(predictions=wanted["text"][None, 3:], prompts=wanted["text"][None, :3])
+    assert found["log_likelihood_lower"] == pytest.approx(wanted["block_log_likelihood"].item(), abs=1e-4)
 
 
 def test_the_metric_checks_its_input_and_loses_nothing_to_a_mistake(folders, load):

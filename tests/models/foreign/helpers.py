@@ -3,6 +3,8 @@ import shutil
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/foreign"
 FULL, BLOCK = {"attention": "full"}, {"attention": "block", "block_size": 4}
@@ -21,6 +23,13 @@ CASES = [
 def needed(name):
     """MDLM and BD3-LM imply their mask token only at the size of GPT-2's vocabulary."""
     return {"mask_token_id": 34} if name in ("mdlm", "bd3lm") else {}
+
+
+def dit_tokenizer():
+    """Like GPT-2's, it has no mask token, and one id less than the models."""
+    backend = Tokenizer(models.BPE(json.loads((FIXTURES / "dream/vocab.json").read_text(encoding="utf-8")), []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="Ċ")
 
 
 def expected(name):

@@ -1,18 +1,18 @@
 """Each family against what its authors' own code computed: see fixtures/foreign/README.md."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from hf_lmtools import convert_checkpoint, log_likelihood
 from hf_lmtools.likelihood.denoisers import block_attention_mask
 from hf_lmtools.models.foreign.checkpoint import ForeignCheckpoint
 from hf_lmtools.models.foreign.conventions import UNSTATED
 from hf_lmtools_command import main
-from tests.models.foreign.helpers import CASES, FIXTURES, changed, expected, needed, without
+from tests.models.foreign.helpers import CASES, FIXTURES, changed, dit_tokenizer, expected, needed, without
 
 TEXT = "the cat ate?\nno."
 
@@ -62,6 +62,21 @@ def test_a_string_gets_the_checkpoints_tokenizer_and_frame(name, options, notes,
     assert all(note in result["signature"] for note in notes), result["signature"]
 
 
+@pytest.mark.parametrize("name", ["mdlm", "bd3lm", "dream", "sdar", "dllm-modernbert"])
+def test_short_and_overlong_texts_score_alike_together_and_alone(name):
+    texts, options = [[5], list(range(7)), list(range(30)) + list(range(11))], {"block_size": 4, **needed(name)}
+    together = log_likelihood(FIXTURES / name, texts, **options)
+    alone = [log_likelihood(FIXTURES / name, [text], batch_size=1, **options).lower for text in texts]
+    assert [text.lower for text in together.texts] == pytest.approx(alone, abs=1e-3) and together.num_tokens == 49
+
+
+def test_a_model_on_its_authors_class_is_refused():
+    model = torch.nn.Identity()
+    model.config = SimpleNamespace(model_type="Dream")
+    with pytest.raises(ValueError, match="Pass its id or folder"):
+        log_likelihood(model, [[1, 2]], mask_token_id=3)
+
+
 def test_a_dit_of_gpt2s_size_implies_its_tokenizer_and_mask(tmp_path, monkeypatch):
     checkpoint = ForeignCheckpoint.find(changed("bd3lm", tmp_path, vocab_size=50258))
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda name: f"the tokenizer of {name}")
@@ -70,10 +85,15 @@ def test_a_dit_of_gpt2s_size_implies_its_tokenizer_and_mask(tmp_path, monkeypatc
 
 
 def test_a_dits_one_id_beyond_its_tokenizer_is_the_mask():
-    pieces = json.loads((FIXTURES / "dream/vocab.json").read_text(encoding="utf-8"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(pieces, [])))
     wanted = expected("bd3lm")["block_log_likelihood"].item()
-    assert score(FIXTURES / "bd3lm", "bd3lm", tokenizer=tokenizer).lower == pytest.approx(wanted, abs=1e-4)
+    assert score(FIXTURES / "bd3lm", "bd3lm", tokenizer=dit_tokenizer()).lower == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_dit_starts_a_string_with_its_start_token():
+    tokenizer = dit_tokenizer()
+    ids = tokenizer("a cat").input_ids
+    wanted = log_likelihood(FIXTURES / "bd3lm", [ids], tokenizer, prompts=[[tokenizer.eos_token_id]])
+    assert log_likelihood(FIXTURES / "bd3lm", "a cat", tokenizer).lower == wanted.lower
 
 
 def test_a_bd3lm_of_one_block_sees_the_whole_text(tmp_path):
