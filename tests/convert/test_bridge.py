@@ -113,4 +113,4 @@ def nudged(part):
 def test_a_checkpoint_that_does_not_fit_leaves_nothing_behind(tensors, fields, options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         convert_checkpoint(changed(RELEASED, tmp_path, tensors, **fields), tmp_path / "out", **BACKBONES | options)
-    assert not any((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()

@@ -84,10 +84,14 @@ def _refuse(reason: str, **options: Any) -> None:
 @contextmanager
 def _filled_or_left_alone(path: Path) -> Iterator[Path]:
     """Yields a scratch folder whose files move to `path` only once all are written."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if (existed := path.exists()) and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} is not an empty folder. Pass another `output_dir`.")
     path.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path) as scratch:
-        yield Path(scratch)
-        for file in list(Path(scratch).iterdir()):
-            file.rename(path / file.name)
+    try:
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path) as scratch:
+            yield Path(scratch)
+            for file in list(Path(scratch).iterdir()):
+                file.rename(path / file.name)
+    finally:
+        if not (existed or any(path.iterdir())):
+            path.rmdir()
