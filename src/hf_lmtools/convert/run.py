@@ -61,8 +61,9 @@ def convert_checkpoint(
         else:
             found = f"is a {fields.get('model_type')!r} model" if fields else "has no config.json"
             raise ValueError(f"{source} {found}. Pass an unconverted checkpoint of XBridge, {FAMILY_NAMES}.")
-        for part in filter(None, parts):
-            part.save_pretrained(folder)
+        for part in parts:
+            if part is not None:
+                part.save_pretrained(folder)
     return Path(output_dir)
 
 
