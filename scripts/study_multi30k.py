@@ -84,6 +84,7 @@ def study_paper(args):
         flags = [f"--stage1.{name}={value}" for name, value in phase.items()]
         # Both spare it time: no sources to make, and no validation.
         flags += ["--synthetic_sources=false", "--validation_sentences=0"]
+        flags += ["--bridge.scores_language=false"]  # the same decoder loss as the other recipes have
         seconds = seconds_taken(*start_training(args, "paper.yaml", folder, *flags))
         tuned[folder] = bleu(args, folder, "val", {"de": ["en"]}, TUNING_SENTENCES)["de-en"]
         report(**phase, seconds=seconds, validation=tuned[folder])

@@ -19,7 +19,7 @@ def prompt_embeds(model, batch, row):
     mapped = block(mapping.block, torch.cat([reader(input_ids=ids[None]).last_hidden_state[0] for ids in sentences]))
     ids = batch["prompt_ids"][row][batch["prompt_attention_mask"][row] == 1]
     slots = (ids == -1).nonzero()[:, 0]
-    before = list(embed(torch.tensor([each if each >= 0 else -2 - each for each in ids[: slots[0]]])))
+    before = list(embed(torch.tensor([each if each >= 0 else -2 - each for each in ids[: slots[0]]], dtype=torch.long)))
     template = [place for place in range(slots[0]) if ids[place] >= 0]
     if mapping.prompt_offsets is not None:
         for place, offset in zip(reversed(template), reversed(mapping.prompt_offsets), strict=False):
