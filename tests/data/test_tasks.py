@@ -18,7 +18,7 @@ TURNS = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content":
         {"instruction": QUESTION, "input": "", "output": ANSWER},
         {"text": QUESTION, "summary": ANSWER, "id": 7},
         {"messages": TURNS},
-        {"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]},
+        {"conversations": [{"from": "Human ", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]},
     ],
 )
 def test_the_usual_shapes_give_the_same_row(tmp_path, record):

@@ -64,6 +64,13 @@ def test_maths_is_scored_in_english_and_decoded_and_summaries_by_rouge(bridge, t
     assert {each["target"] for each in results} == {"fr"} and "ROUGE-L" in results[0]["scores"]
 
 
+@pytest.mark.parametrize("content", ['"Ja, wie viel?","1,250"', "\ufeffJa, wie viel?;1,250\r\n\r\n"])
+def test_maths_as_a_spreadsheet_saves_it(tmp_path, content):
+    (tmp_path / "German.csv").write_text(content)
+    (suite,) = read_maths(tmp_path, ["de"])
+    assert (suite.texts, suite.references["en"]) == (["Ja, wie viel?"], ["1250"])
+
+
 def test_a_missing_language_is_refused_by_name(backbones, flores):
     model, processor = backbones.bridge()
     for language, message in {"cs": "nothing in cs", "swh_Latn": "Unknown language 'swh_Latn'"}.items():

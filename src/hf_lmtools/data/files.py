@@ -97,8 +97,10 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_cells(path: Path) -> list[tuple[str, list[str]]]:
-    """The place and the cells of each row of a TSV file that has no header."""
-    rows = _tsv_rows(list(io.StringIO(read_text(path), newline=None)))
+    """The place and the cells of each row of a TSV or CSV file that has no header."""
+    lines = list(io.StringIO(text := read_text(path), newline=None))
+    delimiter = ";" if all(";" in line for line in lines if line.strip()) else ","
+    rows = _tsv_rows(lines) if "\t" in text else _csv_rows(lines, delimiter, path, 0)
     cleaned = ((f"line {number}", [_clean(cell) for cell in cells if cell.strip()]) for number, cells in rows)
     if not (found := [(place, cells) for place, cells in cleaned if cells]):
         raise ValueError(f"{path} has no rows. Pass data with at least one.")

@@ -95,5 +95,5 @@ def _chat_rows(table: Table, column: str) -> Iterator[Row]:
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
-    role = str(message.get("role", message.get("from")))
+    role = str(message.get("role", message.get("from"))).strip().lower()
     return {"role": SHAREGPT_ROLES.get(role, role), "content": message.get("content", message.get("value"))}
