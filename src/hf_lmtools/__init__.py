@@ -24,6 +24,8 @@ from .data.tasks import read_task_rows
 from .data.tokenization import tokenizer_for
 from .evaluation.suites import Suite
 from .evaluation.systems import evaluate_bridge, read_suites
+from .hub.metric_space import publish_metric
+from .hub.publishing import publish
 from .likelihood import bounds
 from .likelihood.comparison import compare
 from .likelihood.lattice import exact_elbo, exact_log_likelihood
@@ -44,6 +46,7 @@ from .models.xbridge.configuration_xbridge import XBridgeConfig
 from .models.xbridge.losses import count_loss_items
 from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from .models.xbridge.processing_xbridge import XBridgeProcessor
+from .nn.hub_ready import HubReady
 from .pipelines.xbridge import XBridgePipeline
 from .training.likelihood_callback import LikelihoodCallback
 from .training.lm.muon import MuonAdamW
@@ -101,6 +104,8 @@ __all__ = [
     "loss_per_token",
     "metric_path",
     "parameters_saved_by_tying",
+    "publish",
+    "publish_metric",
     "read_corpus",
     "read_documents",
     "read_suites",
@@ -114,6 +119,8 @@ __all__ = [
     "untie_head",
     "warm_start_encoder",
 ]
+
+HubReady.publish = publish  # what `push_to_hub` calls
 
 AutoConfig.register(XBridgeConfig.model_type, XBridgeConfig)
 AutoModel.register(XBridgeConfig, XBridgeForConditionalGeneration)

@@ -27,12 +27,25 @@ def _on_main_process(method: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def last_whole_checkpoint(output_dir: str | Path) -> str | None:
+    """Trainer writes a checkpoint's state last, so a kill while saving leaves that unreadable."""
+    steps = {path: path.name.partition("-")[2] for path in Path(output_dir).glob("checkpoint-*")}
+    for folder in sorted((path for path in steps if steps[path].isdigit()), key=lambda path: -int(steps[path])):
+        try:
+            json.loads((folder / TRAINER_STATE_NAME).read_text())
+        except (FileNotFoundError, json.JSONDecodeError):
+            continue
+        return str(folder)
+    return None
+
+
 class RunFolder:
     """Holds unfinished work under `unfinished/`, which goes when the model is saved. Only the main process writes."""
 
     def __init__(self, path: str | Path, overwrite: bool) -> None:
         self.path, self.overwrite = Path(path), overwrite
         self.work = self.path / "unfinished"
+        self._aside = self.path / ".unfinished"  # it comes and goes by way of this, so a kill leaves all of it or none
         self._settings_file = self.work / "settings.json"
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file. Pass a folder as `output_dir`.")
@@ -54,9 +67,10 @@ class RunFolder:
                     f"{self.path} holds an interrupted run whose {', '.join(changed)} differed. Repeat its settings "
                     "to resume it, or pass another `output_dir`, or `overwrite`."
                 )
-            shutil.rmtree(self.work)
-        self.work.mkdir(parents=True, exist_ok=True)
-        self._settings_file.write_text(json.dumps(settings))
+        self._discard_work()
+        self._aside.mkdir(parents=True, exist_ok=True)
+        (self._aside / self._settings_file.name).write_text(json.dumps(settings))
+        self._aside.replace(self.work)
 
     def load_if_finished(self, step: str, model: nn.Module) -> bool:
         if finished := (path := self.work / f"{step}.safetensors").exists():
@@ -75,15 +89,7 @@ class RunFolder:
             return json.loads(file.metadata()["scores"])
 
     def last_checkpoint(self, step: str) -> str | None:
-        """The newest that is whole. Trainer writes its state last, so a kill while saving leaves that unreadable."""
-        folders = sorted((self.work / step).glob("checkpoint-*"), key=lambda path: -int(path.name.partition("-")[2]))
-        for folder in folders:
-            try:
-                json.loads((folder / TRAINER_STATE_NAME).read_text())
-            except (FileNotFoundError, json.JSONDecodeError):
-                continue
-            return str(folder)
-        return None
+        return last_whole_checkpoint(self.work / step)
 
     @_on_main_process
     def finish(self, scores: dict[str, Any], *parts: Any) -> None:
@@ -99,4 +105,9 @@ class RunFolder:
             path.replace(self.path / path.relative_to(saved))
         for path in stale:
             path.unlink()
-        shutil.rmtree(self.work)
+        self._discard_work()
+
+    def _discard_work(self) -> None:
+        shutil.rmtree(self._aside, ignore_errors=True)
+        if self.work.exists():
+            shutil.rmtree(self.work.replace(self._aside))

@@ -1,11 +1,11 @@
 """The configuration of a small model."""
 
 import copy
+from pathlib import Path
 from typing import Any, Self
 
-from transformers import PreTrainedConfig
+from ...nn.hub_ready import FORMAT_VERSION, HubReadyConfig, check_format
 
-FORMAT_VERSION = 1
 POSITION_TYPES = ("sinusoidal", "learned", "rotary")
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "mask_token_id")
 TASK_CLASSES = {
@@ -15,7 +15,7 @@ TASK_CLASSES = {
 }
 
 
-class LMToolsConfig(PreTrainedConfig):
+class LMToolsConfig(HubReadyConfig):
     """Describes a model of the small family. The defaults are GPT-2 small's shape.
 
     Args:
@@ -101,14 +101,23 @@ class LMToolsConfig(PreTrainedConfig):
         config.check()  # `from_pretrained` sets fields after construction
         return config
 
+    def exported_classes(self) -> tuple[Path, dict[str, str]]:
+        denoiser = TASK_CLASSES["block_diffusion" if self.objective == "block_diffusion" else "masked"]
+        return Path(__file__).with_name("modeling_lmtools.py"), {
+            "AutoConfig": "LMToolsConfig",
+            "AutoModel": "LMToolsModel",
+            "AutoModelForCausalLM": TASK_CLASSES["causal"],
+            "AutoModelForMaskedLM": denoiser,
+            "AutoModelForSequenceClassification": "LMToolsForSequenceClassification",
+        }
+
     @property
     def attention_block_size(self) -> int | None:
         """Tokens see their own block and the earlier ones: a causal block is one token, a masked one the text."""
         return {"causal": 1, "block_diffusion": self.block_size}.get(str(self.objective))
 
     def check(self) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"This checkpoint has format {self.format_version}. Upgrade hf-lmtools to open it.")
+        check_format(self.format_version)
         self._check_ranges()
         if self.hidden_size % self.num_attention_heads:
             fitting = [heads for heads in range(1, 33) if self.hidden_size % heads == 0]

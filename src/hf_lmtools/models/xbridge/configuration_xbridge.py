@@ -1,17 +1,17 @@
 """The configuration of a bridge."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from ...nn.hub_ready import FORMAT_VERSION, HubReadyConfig, check_format
 from .stages import STAGES
 
-FORMAT_VERSION = 1
 
-
-class XBridgeConfig(PreTrainedConfig):
+class XBridgeConfig(HubReadyConfig):
     """Describes a bridge and names its backbones. `from_backbones` fills it in.
 
     Args:
@@ -69,8 +69,7 @@ class XBridgeConfig(PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"This checkpoint has format {self.format_version}. Upgrade hf-lmtools to open it.")
+        check_format(self.format_version)
         if self.stage not in STAGES:
             raise ValueError(f"`stage` is {self.stage!r}; it must be 1, 2 or 3.")
         # The base class resets each sub-config's attention implementation, which makes a live LLM non-causal.
@@ -78,6 +77,16 @@ class XBridgeConfig(PreTrainedConfig):
             setattr(self, name, copy.deepcopy(getattr(self, name)))
         self.backbones, self.routes, self.languages = self.backbones or {}, self.routes or {}, self.languages or []
         super().__post_init__(**kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        if fields["text_config"]:  # or Transformers would load the mappings as quantised too
+            fields["text_config"].pop("quantization_config", None)
+        return fields
+
+    def exported_classes(self) -> tuple[Path, dict[str, str]]:
+        models = dict.fromkeys(("AutoModel", "AutoModelForSeq2SeqLM"), "XBridgeForConditionalGeneration")
+        return Path(__file__).with_name("modeling_xbridge.py"), {"AutoConfig": "XBridgeConfig", **models}
 
     @property
     def has_decoder(self) -> bool:

@@ -1,31 +1,28 @@
 """The processor: all tokenising, for training, the pipeline and the command line."""
 
-import os
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import AutoConfig, AutoTokenizer, BatchFeature, PreTrainedTokenizerBase
 
 from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.ragged import pad_ids, pad_numbered
 from ...text.languages import ENGLISH, as_tag, language_name
 from ...text.layout import Layout, pair_segments
-from .backbones import HUB_OPTIONS
 from .limits import EXCERPT_CHARACTERS, Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
+from .processor_storage import StoredProcessor
 from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates
 from .segments import token_range
 from .vocabularies import TranslatorVocabulary, Vocabulary, vocabulary_for
 
-EXTRA_TOKENIZERS = ("translator_tokenizer", "encoder_tokenizer")
-LOADER_FILE = "processing_xbridge.py"
 MAX_SEGMENT_TOKENS = 200  # about the longest sentences that NLLB was trained on
 Chats = Sequence[Sequence[dict[str, str]] | None]
 
 
-class XBridgeProcessor(ProcessorMixin):
+class XBridgeProcessor(StoredProcessor):
     """Turns texts and languages into a bridge's inputs, and its outputs into texts.
 
     Args:
@@ -43,6 +40,11 @@ class XBridgeProcessor(ProcessorMixin):
         limits: the most tokens that the `"encoder"`, the `"llm"` and the `"translator"` take.
         split_sentences: whether the encoder and the decoder work sentence by sentence. The paper's take whole texts.
     """
+
+    saved_settings = (
+        *("prompts", "bare_prompts", "turn", "task", "instruction", "end_token"),
+        *("use_decoder", "limits", "split_sentences"),
+    )
 
     def __init__(
         self,
@@ -72,8 +74,6 @@ class XBridgeProcessor(ProcessorMixin):
         self.use_decoder = use_decoder and translator_tokenizer is not None
         tokenizers = {"encoder": reading, "llm": tokenizer, "translator": translator_tokenizer}
         self.limits = {role: token_limit(t) for role, t in tokenizers.items() if t is not None} | (limits or {})
-        # Without this entry, AutoProcessor silently returns a bare tokenizer until the package is imported.
-        self.auto_map = {"AutoProcessor": f"{Path(LOADER_FILE).stem}.{type(self).__name__}"}
 
         self.llm_vocabulary = Vocabulary(tokenizer)
         self.encoder_vocabulary = vocabulary_for(reading)
@@ -301,58 +301,6 @@ class XBridgeProcessor(ProcessorMixin):
                 spans.append([place for part, _ in row for place in token_range(len(ends), ends.__getitem__, *part)])
             batch |= {"segment_spans": pad_ids(spans, 0)[0].unflatten(1, (-1, 2)), "target_segments": target_segments}
         return batch
-
-    # ProcessorMixin has no optional tokenizers, and loads the LLM's in place of one whose folder is missing.
-    # So it handles only the LLM's, and the methods below handle the others.
-
-    @classmethod
-    def get_attributes(cls) -> list[str]:
-        return ["tokenizer"]
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: str = "AutoProcessor") -> None:
-        """Does nothing, or Transformers would copy this file alone into checkpoints."""
-
-    def to_dict(self) -> dict[str, Any]:
-        settings = ("prompts", "bare_prompts", "turn", "task", "instruction", "end_token", "use_decoder", "limits")
-        settings += ("split_sentences", "auto_map")  # type: ignore[assignment]
-        return {
-            "processor_class": type(self).__name__,
-            **{name: getattr(self, name) for name in settings},
-            **{name: getattr(self, name) is not None for name in EXTRA_TOKENIZERS},
-        }
-
-    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> list[str]:
-        directory = Path(save_directory)
-        files = super().save_pretrained(str(directory))
-        for name in EXTRA_TOKENIZERS:
-            if (tokenizer := getattr(self, name)) is not None:
-                tokenizer.save_pretrained(directory / name)
-        (directory / LOADER_FILE).write_text("from hf_lmtools import XBridgeProcessor\n")
-        if push_to_hub:
-            self.push_to_hub(kwargs.pop("repo_id", directory.name), **kwargs)
-        return files
-
-    @classmethod
-    def _resolve_subprocessors(
-        cls, pretrained_model_name_or_path: str | Path, processor_dict: dict[str, Any], **kwargs: Any
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        options = {key: kwargs[key] for key in (*HUB_OPTIONS, "revision") if key in kwargs}
-        for name in EXTRA_TOKENIZERS:
-            folder = os.path.join(kwargs.get("subfolder", ""), name)  # noqa: PTH118 - a path on the Hub, too
-            if not processor_dict.get(name):
-                processor_dict[name] = None
-                continue
-            try:
-                processor_dict[name] = AutoTokenizer.from_pretrained(
-                    pretrained_model_name_or_path, subfolder=folder, **options
-                )
-            except (OSError, ValueError) as error:
-                raise OSError(
-                    f"The folder {folder!r} of {pretrained_model_name_or_path} is missing or damaged. Restore it, or "
-                    "rebuild the processor with `XBridgeProcessor.from_backbones`."
-                ) from error
-        return super()._resolve_subprocessors(pretrained_model_name_or_path, processor_dict, **kwargs)
 
 
 def _regroup(flat: list[Any], rows: Sequence[Sequence[Any]]) -> list[list[Any]]:

@@ -1,0 +1,68 @@
+"""The licence that a bridge's backbones impose on it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import metadata_load
+from transformers import PreTrainedConfig
+from transformers.utils import cached_file
+
+from ..models.xbridge.backbones import SUB_CONFIGS, BackboneRecord
+from .cards import CARD_FILE
+
+PERMISSIVE = ("apache-2.0", "bsd-3-clause", "bsd-2-clause", "mit", "cc0-1.0")  # from the most conditions to the fewest
+UNKNOWN, NLLB_LICENCE, NLLB_TOKENS = "unknown", "cc-by-nc-4.0", 256_206
+
+
+@dataclass
+class Credit:
+    """What a card says of one backbone."""
+
+    role: str
+    model_type: str
+    hub_id: str | None
+    licence: str
+
+    @property
+    def is_non_commercial(self) -> bool:
+        return "nc" in self.licence.split("-")
+
+
+def credits_of(config: PreTrainedConfig, token: str | bool | None) -> list[Credit]:
+    credits = []
+    for role, fields in sorted(config.backbones.items()):
+        record, own = BackboneRecord(**fields), getattr(config, SUB_CONFIGS[role])
+        licence = _metadata(record, token).get("license") or (NLLB_LICENCE if _is_nllb(record, own) else UNKNOWN)
+        hub_id = None if record.is_local else record.name
+        credits.append(Credit(role, own.model_type, hub_id, licence if isinstance(licence, str) else "other"))
+    return credits
+
+
+def licence_under(credits: list[Credit], wanted: str | None, earlier: str | None) -> str | None:
+    """`wanted`, or else the repository's `earlier` licence, where the backbones allow it. Else their strictest."""
+    licences = {credit.licence for credit in credits}
+    if not (strict := sorted(licences - {*PERMISSIVE, UNKNOWN})):
+        return wanted or earlier or next((each for each in (UNKNOWN, *PERMISSIVE) if each in licences), None)
+    imposed = strict[0] if len(strict) == 1 else "other"
+    if wanted not in (None, imposed, "other"):
+        raise ValueError(
+            f"This bridge cannot be under {wanted!r}, since its backbones are under {' and '.join(strict)}. Leave out "
+            "`license`, or pass 'other' and give the terms in the card."
+        )
+    return wanted or (earlier if earlier == "other" else imposed)
+
+
+def _metadata(record: BackboneRecord, token: str | bool | None) -> dict[str, Any]:
+    if record.is_local:
+        card = record.name and Path(record.name, CARD_FILE)
+    else:
+        options = {"revision": record.revision, "token": token, "_raise_exceptions_for_missing_entries": False}
+        card = cached_file(record.name, CARD_FILE, **options)
+    return (metadata_load(card) or {}) if card and Path(card).is_file() else {}
+
+
+def _is_nllb(record: BackboneRecord, config: PreTrainedConfig) -> bool:
+    """Copies of it often come without a card."""
+    is_named_so = "nllb" in Path(record.name or "").name.lower()
+    return config.model_type == "m2m_100" and (is_named_so or config.vocab_size == NLLB_TOKENS)

@@ -1,0 +1,56 @@
+"""Files that are ready for the Hub, in a folder of their own, and their upload as one commit."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import CommitInfo, HfApi, RepoCard
+from huggingface_hub.utils import validate_repo_id
+
+from .cards import CARD_FILE, Card
+
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+
+
+class Release:
+    """The folder lasts as long as this does. Nothing reaches the Hub before `upload`."""
+
+    def __init__(self, repo_id: str, repo_type: str = "model") -> None:
+        validate_repo_id(repo_id)
+        self.repo_id, self.repo_type = repo_id, repo_type
+        self.card: Card | None = None
+        self._temporary = TemporaryDirectory()
+        self.folder = Path(self._temporary.name)
+
+    def sizes(self) -> dict[str, int]:
+        """In bytes, of every file but the card, which is written last."""
+        files = sorted(filter(Path.is_file, self.folder.rglob("*")))
+        return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
+
+    def upload(
+        self,
+        token: str | bool | None = None,
+        private: bool | None = None,
+        revision: str | None = None,
+        create_pr: bool = False,
+        commit_message: str | None = None,
+        commit_description: str | None = None,
+    ) -> CommitInfo:
+        api, sdk = HfApi(token=token), "static" if self.repo_type == "space" else None
+        url = api.create_repo(self.repo_id, repo_type=self.repo_type, private=private, space_sdk=sdk, exist_ok=True)
+        repo: dict = {"repo_id": url.repo_id, "repo_type": self.repo_type}  # now with its owner
+        if revision is not None and not revision.startswith("refs/pr/"):
+            api.create_branch(**repo, branch=revision, exist_ok=True)
+        repo["revision"] = revision
+        if self.card is not None:
+            has_card = api.file_exists(**repo, filename=CARD_FILE)
+            earlier = RepoCard.load(api.hf_hub_download(**repo, filename=CARD_FILE)) if has_card else None
+            (self.folder / CARD_FILE).write_text(self.card.render(url.repo_id, earlier), encoding="utf-8")
+        has_weights = any(self.folder.glob("model*.safetensors"))
+        return api.upload_folder(
+            **repo,
+            folder_path=self.folder,
+            delete_patterns=list(WEIGHT_FILES) if has_weights else None,  # or old weights would load in place of shards
+            create_pr=create_pr,
+            commit_message=commit_message or "Upload with hf-lmtools",
+            commit_description=commit_description,
+        )
