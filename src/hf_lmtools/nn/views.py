@@ -1,7 +1,7 @@
 """Views of a model: they share its weights and hooks but differ in a part, and the model itself stays as it is."""
 
-import copy
 from collections.abc import Callable, Mapping
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +12,18 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def unwrapped(module: Module) -> Module:
     """Runs its class's own `forward`. Accelerate's wrappers are bound to the original, and would bypass any view."""
-    view = copy.copy(module)
-    view.__dict__.pop("forward", None)
+    view = object.__new__(type(module))  # FSDP's classes cannot be copied
+    vars(view).update(vars(module))
+    vars(view).pop("forward", None)
+    if hasattr(view, "_hf_hook"):
+        view.forward = update_wrapper(partial(_placed_forward, view), view.forward)
     return view
+
+
+def _placed_forward(view: Any, *args: Any, **kwargs: Any) -> Any:
+    """As a `device_map` would have it: with the inputs and any offloaded weights brought to the module's device."""
+    args, kwargs = view._hf_hook.pre_forward(view, *args, **kwargs)
+    return view._hf_hook.post_forward(view, type(view).forward(view, *args, **kwargs))
 
 
 def with_module(root: Module, path: str, replacement: nn.Module) -> Module:

@@ -2,19 +2,24 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, DynamicCache
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from ...nn.adapters import Adaptable
 from ...nn.attention import additive_mask, attention_for_any_shape
 from ...nn.compiling import Compiling, compiled
+from ...nn.hub_ready import HubReady
+from ...nn.recomputing import on_same_kernel
 from .configuration_lmtools import LMToolsConfig
 from .heads import Head
 from .layers import Attention, AttentionInputs, LMToolsLayer
@@ -41,7 +46,7 @@ class FinalNorm(nn.LayerNorm):
         return FINAL_GAIN * (1 - 2 * (torch.arange(len(self.weight)) % 2))
 
 
-class LMToolsPreTrainedModel(PreTrainedModel):
+class LMToolsPreTrainedModel(HubReady, Adaptable):
     config: LMToolsConfig
     config_class = LMToolsConfig
     base_model_prefix = "model"
@@ -49,6 +54,11 @@ class LMToolsPreTrainedModel(PreTrainedModel):
     _no_split_modules = ["LMToolsLayer"]
     _supports_sdpa = True
     _can_record_outputs = {"hidden_states": LMToolsLayer, "attentions": Attention}
+
+    def _set_gradient_checkpointing(
+        self, enable: bool = True, gradient_checkpointing_func: Any = checkpoint, **options: Any
+    ) -> None:
+        super()._set_gradient_checkpointing(enable, partial(on_same_kernel, gradient_checkpointing_func), **options)
 
     def _init_weights(self, module: nn.Module) -> None:
         """Tables have rows of length 1: scaled by `sqrt(hidden_size)`, they are as strong as the sinusoids."""

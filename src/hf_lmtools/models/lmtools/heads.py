@@ -1,5 +1,7 @@
 """The head: untied, tied, or tied with a low-rank correction."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -35,7 +37,18 @@ class Head(nn.Linear):
         if (up := self.correction_up) is not None:
             self.correction_up = nn.Parameter(F.pad(up.data, (0, 0, 0, len(weight) - len(up))), up.requires_grad)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    @torch.no_grad()
+    def fold_correction(self) -> None:
+        """Makes `rows` a table of the head's own."""
+        rows = self.rows().clone()
+        self.set_correction(rows[:, :0], rows[:0])
+        self.weight = nn.Parameter(rows, self.weight.requires_grad)
+
+    def forward(self, hidden: Tensor, loss: Callable[["Head", Tensor], Tensor] | None = None) -> Tensor:
+        """The logits, or what `loss` makes of this head and the states: FSDP gathers the weights for one call."""
+        return self.logits(hidden) if loss is None else loss(self, hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
         logits = F.linear(hidden, self.weight, self._bias(self.weight))
         if self.correction_up is None or self.correction_down is None:
             return logits

@@ -1,5 +1,6 @@
 """The task classes. Each picks an attention pattern and its targets; the backbone and the loss are shared."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,26 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
             self.lm_head.set_weight(new_embeddings.weight)  # type: ignore[arg-type]
         else:  # an adapter around the head
             self.lm_head = new_embeddings  # type: ignore[assignment]
+
+    def _adapter_added(self) -> None:
+        """Some adapters take the head for a plain linear layer, and would drop its correction and barred token."""
+        super()._adapter_added()
+        wrapper: Any = self.lm_head
+        if hasattr(wrapper, "token_adapter") and (self.config.head_correction_rank or self.objective != "causal"):
+            raise ValueError(
+                "`trainable_token_indices` would bypass this head's correction or its ban on the mask token. Load the "
+                'model again, and use `modules_to_save=["embed_tokens"], ensure_weight_tying=True` instead.'
+            )
+        for name, layer in getattr(wrapper, "modules_to_save", {}).items():
+            if not isinstance(layer, Head):  # from `ensure_weight_tying`
+                wrapper.modules_to_save[name] = copy.deepcopy(wrapper.original_module)
+                wrapper.modules_to_save[name].weight = layer.weight
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        if self.config.head_correction_rank and not self.config.tie_word_embeddings:  # a merged adapter untied it
+            self.lm_head.fold_correction()
+            self.config.head_correction_rank = 0
+        super().save_pretrained(*args, **kwargs)
 
     @accepts_past_key_values
     @can_return_tuple
@@ -119,13 +140,18 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
             picked = (targets != IGNORE_INDEX).nonzero()[:, 0]
             hidden, targets = hidden.index_select(0, picked), targets[picked]
             weights = None if weights is None else weights.flatten()[picked]
-        head: Any = self.lm_head
-        parameters, rows = list(head.parameters()), None
-        if compile and isinstance(head, Head):  # an adapter around the head must run itself
+        chunked = partial(chunked_cross_entropy, weights=weights, compile=compile)
+
+        def loss(head: Head, hidden: Tensor) -> Tensor:
+            if not compile:
+                return chunked(head.logits, hidden, targets, head.parameters())
             table, bias = head.aligned(hidden.dtype)
             rows = max(COMPILED_GPU_LOGITS // len(table) // 1024, 1) * 1024 if hidden.is_cuda else None
-            head, parameters = partial(F.linear, weight=table, bias=bias), [table]
-        return chunked_cross_entropy(head, hidden, targets, parameters, rows, weights=weights, compile=compile)
+            return chunked(partial(F.linear, weight=table, bias=bias), hidden, targets, [table], rows)
+
+        if isinstance(self.lm_head, Head):
+            return self.lm_head(hidden, loss)
+        return chunked(self.lm_head, hidden, targets, self.lm_head.parameters())  # an adapter must run itself
 
     def _hide(self, inputs: dict[str, Any], weights: Tensor) -> dict[str, Any]:
         """The inputs with the mask token wherever there is a weight."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .configuration_lmtools import LMToolsConfig
 from .modeling_lmtools import LMToolsWithHead
@@ -12,12 +12,9 @@ from .modeling_lmtools import LMToolsWithHead
 Model = TypeVar("Model", bound=LMToolsWithHead)
 
 
-@torch.no_grad()
 def untie_head(model: Model) -> Model:
     """Gives the head a table of its own, with any correction folded in. Works in place, and changes no output."""
-    rows = model.lm_head.rows().clone()
-    model.lm_head.set_correction(rows[:, :0], rows[:0])
-    model.lm_head.weight = nn.Parameter(rows, model.lm_head.weight.requires_grad)
+    model.lm_head.fold_correction()
     return _record_head(model, tied=False, rank=0)
 
 

@@ -19,13 +19,14 @@ from transformers import (
 from transformers.utils.hub import resolve_revision
 
 from ...nn.checksum import weight_checksum
+from ...nn.hub_ready import HUB_OPTIONS
+from ...nn.placement import is_quantised
 from ...nn.precision import fast_dtype
 from .translators import family_of
 
 Backbone: TypeAlias = str | Path | PreTrainedModel
 
 SUB_CONFIGS = {"llm": "text_config", "translator": "translator_config", "encoder": "encoder_config"}
-HUB_OPTIONS = ("cache_dir", "token", "local_files_only", "force_download", "proxies")
 
 
 @dataclass
@@ -35,10 +36,16 @@ class BackboneRecord:
     name: str | None
     revision: str | None
     checksum: str | None
-    """Of the weights published under that name; `None` if the backbone exists only in memory."""
+    """Of the weights published under that name; `None` if the backbone exists only in memory, or only quantised."""
     dtype: str
     bundled: bool = False
     """Whether the checkpoint holds the backbone's weights."""
+    embedding_checksum: str | None = None
+    """Of the input embeddings, which quantising leaves as they are."""
+
+    @property
+    def is_local(self) -> bool:
+        return not self.name or Path(self.name).is_absolute()
 
 
 def adopt(role: str, source: Backbone, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, BackboneRecord]:
@@ -53,14 +60,28 @@ def adopt(role: str, source: Backbone, dtype: torch.dtype, **options: Any) -> tu
         revision = getattr(resolved, "resolved", resolved)
     if not live:
         model = load(role, name, dtype=dtype, revision=revision, **options)
-        return model, BackboneRecord(name, revision, weight_checksum(model), dtype_name(model.dtype))
+        return model, _record_of(model, name, revision, model)
     model = prepare(role, source)
+    if is_quantised(model):
+        raise ValueError(
+            f"The {role} is quantised, so nothing can show that it still is {name!r}. Pass that name instead, with "
+            '`llm_kwargs={"quantization_config": ...}`.'
+        )
     try:  # it may have been changed since it was loaded, which only the original can show
         original = load(role, name, dtype=model.dtype, revision=revision, **options) if name else None
     except (OSError, ValueError):
         original = None
-    checksum = None if original is None else weight_checksum(original)
-    return model, BackboneRecord(name or None, revision, checksum, dtype_name(model.dtype))
+    return model, _record_of(model, name or None, revision, original)
+
+
+def _record_of(
+    model: PreTrainedModel, name: str | None, revision: str | None, original: PreTrainedModel | None
+) -> BackboneRecord:
+    record = BackboneRecord(name, revision, None, dtype_name(model.dtype))
+    if original is not None:
+        record.checksum = None if is_quantised(original) else weight_checksum(original)
+        record.embedding_checksum = weight_checksum(original.get_input_embeddings())
+    return record
 
 
 def restore(
@@ -86,7 +107,12 @@ def restore(
             ) from error
         checksum = found.checksum
     _check_shape(role, model.config, expected)
-    if check_weights and checksum != record.checksum:
+    if checksum and record.checksum:
+        is_the_same = checksum == record.checksum
+    else:  # one of the two is quantised
+        is_the_same = found.embedding_checksum == record.embedding_checksum
+        found.checksum = found.checksum or (record.checksum if is_the_same else None)
+    if check_weights and not is_the_same:
         raise ValueError(
             f"The {role} {found.name or 'passed in'!r} has other weights than {record.name!r} had when this bridge was "
             f"trained. Pass the original as `{role}=`, or `check_weights=False` to use this one all the same."
@@ -125,6 +151,10 @@ def prepare(role: str, model: PreTrainedModel) -> PreTrainedModel:
         # T5's config always claims a tied head, so the next `tie_weights()` would overwrite this one.
         model._tied_weights_keys = {k: v for k, v in model._tied_weights_keys.items() if k != "lm_head.weight"}
         model.all_tied_weights_keys.pop("lm_head.weight", None)
+    for layer in model.modules() if is_quantised(model) else ():
+        # In eval mode on a CPU, bitsandbytes would repack the weights for a kernel that passes no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     return _drop_unused(role, model).requires_grad_(False).eval()
 
 

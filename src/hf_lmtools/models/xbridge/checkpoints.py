@@ -1,7 +1,8 @@
 """Building, saving and loading a bridge whose checkpoint names its backbones instead of holding them."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,12 +10,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import logging
+from transformers.utils.loading_report import LoadStateDictInfo
 
+from ...nn.adapters import Adaptable
 from ...nn.checksum import weight_checksum
+from ...nn.hub_ready import HUB_OPTIONS, HubReady
+from ...nn.placement import is_quantised, is_sharded
 from ...nn.precision import fast_dtype
 from . import backbones
-from .backbones import HUB_OPTIONS, SUB_CONFIGS, Backbone, BackboneRecord
+from .backbones import SUB_CONFIGS, Backbone, BackboneRecord
 from .configuration_xbridge import XBridgeConfig
+from .devices import join_the_llm, moved, take_llm_options
 from .llm import measure_llm
 from .llm_lora import LLMLora
 from .translators import Translator
@@ -22,7 +28,7 @@ from .translators import Translator
 logger = logging.get_logger("transformers.hf_lmtools")
 
 
-class XBridgePreTrainedModel(PreTrainedModel):
+class XBridgePreTrainedModel(HubReady, Adaptable):
     """The half of `XBridgeForConditionalGeneration` that looks after its `llm`, `translator` and `encoder`."""
 
     # Modules, or `None` where a bridge does without them.
@@ -31,6 +37,8 @@ class XBridgePreTrainedModel(PreTrainedModel):
     encoder: Any
     cross_attention: Any
     llm_lora: Any
+    _waiting_adapters: list[Callable[[], Any]] | None = None
+    _ever_adapted: frozenset[str] = frozenset()
 
     @classmethod
     def from_backbones(
@@ -90,44 +98,67 @@ class XBridgePreTrainedModel(PreTrainedModel):
             llm: where the LLM is now, if it has moved. Likewise `translator` and `encoder`.
             llm_kwargs: further options for the LLM's `from_pretrained`.
             check_weights: whether to refuse backbones with other weights than the bridge was trained on.
-            kwargs: as in Transformers. `dtype` applies to the backbones.
+            kwargs: as in Transformers. `dtype` applies to the backbones; `quantization_config`, `max_memory`,
+                `offload_folder` and a `device_map` such as `"auto"` to the LLM.
         """
         dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
         wants_info = kwargs.pop("output_loading_info", False)
         options = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
         if dtype not in (None, "auto"):
             options["dtype"] = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        llm_kwargs = take_llm_options(kwargs) | (llm_kwargs or {})
+        by_role = {role: options | (llm_kwargs if role == "llm" else {}) for role in SUB_CONFIGS}
+        dtypes = {role: each["dtype"] for role, each in by_role.items() if "dtype" in each}
         model, info = super().from_pretrained(
-            pretrained_model_name_or_path, dtype=torch.float32, output_loading_info=True, **kwargs
+            pretrained_model_name_or_path, dtypes, dtype=torch.float32, output_loading_info=True, **kwargs
         )
-        if wrong := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
-            raise ValueError(
-                f"The weights in {pretrained_model_name_or_path} do not fit its config, beginning with {wrong[0]!r}. "
-                "Restore the checkpoint's files, and override no field that changes the mappings."
-            )
         sources = {"llm": llm, "translator": translator, "encoder": encoder}
         for role in sources.keys() - model.config.backbones.keys():
             if sources[role] is not None:
                 raise ValueError(f"This bridge was trained without a separate {role}. Leave out `{role}=`.")
         device = model.encoder_mapping.boundary.device
-        for role in model.config.backbones:
-            role_options = options | ((llm_kwargs or {}) if role == "llm" else {})
-            model._restore_backbone(role, sources[role], check_weights, device, role_options)
+        for role in sorted(model.config.backbones, key="llm".__eq__):  # the LLM last, to spread over what is left
+            model._restore_backbone(role, sources[role], check_weights, device, by_role[role])
         model._attach_backbones()
+        waiting, model._waiting_adapters = model._waiting_adapters, None
+        for load in waiting:
+            info = load().to_dict()
         return (model.eval(), info) if wants_info else model.eval()
 
-    def save_pretrained(
+    @staticmethod
+    def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> LoadStateDictInfo:
+        info = PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
+        if wrong := sorted({*info.missing_keys, *info.unexpected_keys}):
+            raise ValueError(
+                f"The weights in {model.name_or_path} do not fit its config, beginning with {wrong[0]!r}. "
+                "Restore the checkpoint's files, and override no field that changes the mappings."
+            )
+        return info
+
+    def load_adapter(self, *args: Any, **kwargs: Any) -> LoadStateDictInfo:
+        """Given an adapter's folder, `from_pretrained` asks for this before the backbones are there."""
+        if self._waiting_adapters is None:
+            return super().load_adapter(*args, **kwargs)
+        self._waiting_adapters.append(partial(super().load_adapter, *args, **kwargs))
+        return LoadStateDictInfo(set(), set(), set(), [], {}, set())  # with nothing to report yet
+
+    def _adapter_added(self) -> None:
+        super()._adapter_added()
+        self._ever_adapted |= {name.partition(".")[0] for name, _ in self.named_modules() if ".base_layer" in name}
+
+    def save_pretrained(  # type: ignore[override]
         self,
         save_directory: str | Path,
         is_main_process: bool = True,
         state_dict: dict[str, Tensor] | None = None,
         *,
-        bundle_backbones: bool = False,
+        bundle_backbones: bool | Collection[str] = False,
         **kwargs: Any,
     ) -> None:
         """Saves the trained parts, and each backbone that its name would not bring back as it is now.
 
-        `bundle_backbones=True` saves all of them, so that the checkpoint loads with nothing else at hand.
+        `bundle_backbones=True` saves all of them, so that the checkpoint loads with nothing else at hand. A list such
+        as `["translator"]` saves those.
         """
         if getattr(self, "_hf_peft_config_loaded", False):  # Transformers saves the adapter alone
             super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
@@ -138,10 +169,18 @@ class XBridgePreTrainedModel(PreTrainedModel):
                 f"{adapted.partition('.base_layer')[0]} has an unmerged PEFT adapter. Save through the PeftModel, or "
                 "call `merge_and_unload()` first."
             )
+        wanted = set(SUB_CONFIGS if bundle_backbones is True else bundle_backbones or ())
+        if unknown := sorted(wanted - SUB_CONFIGS.keys()):
+            raise ValueError(f"`bundle_backbones` names {unknown}. Pass True, or a list from {list(SUB_CONFIGS)}.")
         live_records, records = self.config.backbones, {}
-        for role, _ in self.named_backbones():
+        for role, backbone in self.named_backbones():
             record = self._record(role)
-            record.bundled = record.bundled or bundle_backbones or self._differs_from_its_name(role)
+            record.bundled = role in wanted or self.holds_weights_of(role)
+            if record.bundled and (is_quantised(backbone) or is_sharded(backbone)):
+                raise ValueError(
+                    f"The {role} is quantised or sharded, and cannot be saved with the bridge. Keep it frozen, save "
+                    "adapters unmerged, and bundle or merge after loading the bridge plainly."
+                )
             if not record.bundled:
                 state_dict = {key: value for key, value in state_dict.items() if not key.startswith(f"{role}.")}
             records[role] = dataclasses.asdict(record)
@@ -168,15 +207,22 @@ class XBridgePreTrainedModel(PreTrainedModel):
         record = BackboneRecord(**self.config.backbones.get(role, unnamed))
         return record if backbone is None else dataclasses.replace(record, dtype=backbones.dtype_name(backbone.dtype))
 
-    def _differs_from_its_name(self, role: str) -> bool:
-        backbone = getattr(self, role)
-        trains = any(parameter.requires_grad for parameter in backbone.parameters())
-        differs = trains or weight_checksum(backbone) != self._record(role).checksum
+    def holds_weights_of(self, role: str) -> bool:
+        """Whether a checkpoint must hold this backbone, since its name would not bring it back as it is now."""
+        backbone, record = getattr(self, role), self._record(role)
+        if record.bundled:
+            return True
+        if any(parameter.requires_grad for parameter in backbone.parameters()):
+            differs = True
+        elif is_quantised(backbone) or is_sharded(backbone):  # neither has a checksum
+            differs = is_quantised(backbone) and role in self._ever_adapted
+        else:
+            differs = weight_checksum(backbone) != record.checksum
         if differs:
             logger.warning_once(f"The {role} is unfrozen, changed or unnamed, so the checkpoint holds its weights.")
         return differs
 
-    def _init_backbones(self, given: dict[str, PreTrainedModel]) -> None:
+    def _init_backbones(self, given: dict[str, PreTrainedModel], dtypes: dict[str, torch.dtype]) -> None:
         """Ends `__init__`. While a checkpoint loads, the backbones that it lacks stay `None`, and cost nothing."""
         loading = torch.get_default_device().type == "meta"
         if unknown := given.keys() - SUB_CONFIGS.keys():
@@ -187,7 +233,8 @@ class XBridgePreTrainedModel(PreTrainedModel):
             if role in given:
                 setattr(self, role, given[role])
             elif config is not None and (record.bundled or not loading):
-                setattr(self, role, backbones.build(role, config, backbones.usable_dtype(record.dtype)))
+                dtype = dtypes.get(role) or backbones.usable_dtype(record.dtype)
+                setattr(self, role, backbones.build(role, config, dtype))
         if loading and self.config.has_decoder:  # a shell for the trained weights to load into
             shell = backbones.build("translator", self.config.translator_config, torch.float32)
             self.cross_attention = Translator(shell).copy_cross_attention()
@@ -196,7 +243,9 @@ class XBridgePreTrainedModel(PreTrainedModel):
                 backbones.build("llm", self.config.text_config, torch.float32), self.config.llm_lora
             )
         self.post_init()
-        if not loading:
+        if loading:
+            self._waiting_adapters = []
+        else:
             self._attach_backbones()
 
     def _restore_backbone(
@@ -204,15 +253,19 @@ class XBridgePreTrainedModel(PreTrainedModel):
     ) -> None:
         record = self._record(role)
         if record.bundled and source is None:
-            if "dtype" in options:
-                for parameter in getattr(self, role).parameters():  # `.to` would round the position tables too
-                    parameter.data = parameter.data.to(options["dtype"])
+            if options.get("quantization_config") is not None:
+                raise ValueError(
+                    "This checkpoint holds its LLM, which cannot be quantised in it. Save `model.llm` on its own, and "
+                    "pass that folder as `llm=`."
+                )
             return
         if record.bundled:
             record.checksum = weight_checksum(getattr(self, role))
+            record.embedding_checksum = weight_checksum(getattr(self, role).get_input_embeddings())
         expected = getattr(self.config, SUB_CONFIGS[role])
         backbone, record = backbones.restore(role, record, expected, source, check_weights, **options)
-        setattr(self, role, backbone if "device_map" in options else backbone.to(device))
+        is_placed = "device_map" in options and backbone is not source
+        setattr(self, role, backbone if is_placed else moved(backbone, device))
         self.config.backbones[role] = dataclasses.asdict(record)
 
     def _attach_backbones(self) -> None:
@@ -229,4 +282,5 @@ class XBridgePreTrainedModel(PreTrainedModel):
             trained, self.llm_lora = self.llm_lora, LLMLora(self.llm, self.config.llm_lora)
             if trained is not None:
                 self.llm_lora.load_state_dict(trained.state_dict())
+        join_the_llm(self)
         self._backbones_attached()

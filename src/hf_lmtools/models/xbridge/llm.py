@@ -14,6 +14,8 @@ from transformers import Cache, PreTrainedModel
 
 from ...nn.compiling import Compiling, compiled
 from ...nn.cross_entropy import chunked_cross_entropy
+from ...nn.placement import execution_device, is_quantised, is_sharded, is_spread
+from ...nn.recomputing import recomputed
 from ...nn.views import with_forward, with_module
 from .attention import can_pack, enable_packing
 from .packing import Packing, Rows
@@ -32,8 +34,10 @@ class LLMRunner:
     def __init__(self, llm: PreTrainedModel, state_layer: int) -> None:
         self.layers_name, self.tapped_name = _module_names(llm, state_layer)
         self.compiling, self.flops_a_token = Compiling(), 2.0 * llm.num_parameters(exclude_embeddings=True)
-        enable_packing(llm, body_of(llm))
-        self.head_is_separable = self._head_is_separable(llm)
+        self.head_is_separable = self.recomputes = False
+        if not is_spread(llm):  # its hooks move only the stock inputs, and bring back only the whole model's output
+            enable_packing(llm, body_of(llm))
+            self.head_is_separable = self._head_is_separable(llm)
 
     def tap(self, llm: PreTrainedModel, receive: Callable[[Tensor], None]) -> RemovableHandle:
         """As a context, hands `receive` the chosen layer's states in each forward pass that this thread makes."""
@@ -50,15 +54,17 @@ class LLMRunner:
         if can_pack(llm, embeds.shape[1]):
             packing = Packing.of(rows)
             self.compiling.add_work(self.flops_a_token * len(packing.to_packed) * (1 + embeds.requires_grad))
-            if compile := self.compiles(llm):
-                llm = self._with_layers(llm, lambda index: compiled(_call_layer, dynamic=True))
+            compile = self.compiles(llm)
             inputs, wanted = packing.model_inputs(embeds), packing.to_grid[predicts_answer]
         else:
             inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
             wanted = predicts_answer.flatten().nonzero()[:, 0]
+        if compile or self.recomputes:
+            call = compiled(_call_layer, dynamic=True) if compile else _call_layer
+            llm = self._with_layers(llm, lambda index: partial(recomputed, call))
 
         def select(grid: Tensor) -> Tensor:
-            return grid.flatten(0, 1).index_select(0, wanted)
+            return grid.flatten(0, 1).to(wanted.device).index_select(0, wanted)
 
         kept = []
 
@@ -131,7 +137,8 @@ def _call_on_own_cache(index: int, layer: nn.Module, *args: Any, **kwargs: Any) 
 
 
 def is_on_one_device(model: PreTrainedModel) -> bool:
-    return len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+    """And in plain tensors, so that its layers can be compiled and replayed as CUDA graphs."""
+    return not (is_spread(model) or is_sharded(model) or is_quantised(model))
 
 
 def body_of(llm: PreTrainedModel) -> nn.Module:
@@ -144,7 +151,7 @@ def body_of(llm: PreTrainedModel) -> nn.Module:
 def measure_llm(llm: PreTrainedModel, state_layer: int) -> dict[str, Any]:
     """The fields of `XBridgeConfig` that an LLM's own config does not tell."""
     embedding = llm.get_input_embeddings()
-    ids = torch.arange(len(embedding.weight), device=embedding.weight.device)
+    ids = torch.arange(len(embedding.weight), device=execution_device(embedding))
     embeds = embedding(ids[:: 1 + len(ids) // SCALE_SAMPLE])  # with any scaling that the layer applies
     states: list[Tensor] = []
     prompt = {"inputs_embeds": embeds[None, :2], "attention_mask": torch.ones_like(ids[None, :2])}

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ...nn.placement import execution_device, is_spread
 from ...nn.views import with_module, with_modules
 
 DEFAULTS = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
@@ -40,6 +41,12 @@ class LLMLora(nn.ModuleList):
         )
         super().__init__(nn.ModuleDict(parts).float() for parts in own)
         self.layers = layers
+        for parts, layer in zip(self, layers.values(), strict=True) if is_spread(llm) else ():
+            # Beside an offloaded weight, PEFT leaves its own empty too.
+            parts.to_empty(device=execution_device(layer.base_layer))
+            for child in (each for each in parts.modules() if isinstance(each, nn.Linear)):
+                child.reset_parameters()
+            layer.reset_lora_parameters("default", settings.get("init_lora_weights", True))
 
     def applied_to(self, llm: PreTrainedModel) -> PreTrainedModel:
         layers = {

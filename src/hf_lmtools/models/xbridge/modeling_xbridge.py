@@ -40,9 +40,11 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
     decoder_mapping: Any
     config_class = XBridgeConfig
     accepts_loss_kwargs = True
-    _supports_sdpa = True
+    _supports_sdpa = supports_gradient_checkpointing = True
 
-    def __init__(self, config: XBridgeConfig, **given: PreTrainedModel) -> None:
+    def __init__(
+        self, config: XBridgeConfig, dtypes: dict[str, torch.dtype] | None = None, **given: PreTrainedModel
+    ) -> None:
         super().__init__(config)
         reader_config = config.encoder_config or config.translator_config
         if config.text_config is None or reader_config is None:
@@ -65,7 +67,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             self.decoder_mapping = DecoderMapping(
                 config.state_width or hidden_size, config.translator_config.d_model, token_width
             )
-        self._init_backbones(given)
+        self._init_backbones(given, dtypes or {})
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, nn.Linear):
@@ -96,6 +98,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         if not (STAGES[stage].encoder_side or self.config.has_decoder):
             raise ValueError(f"Stage {stage} trains the decoder side, and this bridge has none. Use stage 1 or 2.")
         self.config.stage = stage
+        if self.has_adapter:  # PEFT saves only what it has unfrozen itself, so anything else would be trained and lost
+            return self
         self.encoder_mapping.requires_grad_(STAGES[stage].encoder_side)
         if self.llm_lora is not None:
             self.llm_lora.requires_grad_(STAGES[stage].encoder_side)
@@ -123,7 +127,20 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             frozen = child is self.cross_attention or not next(child.parameters()).requires_grad
             if child.training != (wanted := mode and not frozen):
                 child.train(wanted)
+        for module in self.modules() if self.has_adapter else ():
+            if hasattr(module, "lora_dropout"):
+                module.lora_dropout.train(mode)
         return self
+
+    def _set_gradient_checkpointing(self, enable: bool = True, **options: Any) -> None:
+        if getattr(options.get("gradient_checkpointing_func"), "keywords", {}).get("use_reentrant"):
+            raise ValueError("With `use_reentrant=True`, the decoder's memory gets no sound gradient. Set it to False.")
+        super()._set_gradient_checkpointing(enable, **options)
+        self.llm_runner.recomputes = enable
+
+    def enable_input_require_grads(self) -> None:
+        """Does nothing. Only reentrant checkpointing needs it, and it would make the frozen encoder keep its states."""
+        self._require_grads_hooks: list[Any] = []
 
     @attention_for_any_shape()
     def forward(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.compiling import compiled
+from ...nn.recomputing import recomputed
 from ...nn.views import Module, with_forward, with_module
 from .packing import Packing, unread_mask
 
@@ -39,7 +40,7 @@ def _run_packed(model: Any, input_ids: Tensor, packing: Packing, compile: bool, 
         if compile and inputs and torch.is_grad_enabled():
             hidden.requires_grad_()  # as it is for the decoder's later layers, so that one graph serves the first too
         for layer in model.layers:
-            hidden = run(layer, hidden, packing, inputs)
+            hidden = recomputed(run, layer, hidden, packing, inputs)
         return packing.unpack(hidden)
 
     view = with_stack(model, "layers", stack)

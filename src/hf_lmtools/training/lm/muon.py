@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...nn.precision import fast_dtype
 
@@ -62,8 +63,12 @@ class MuonAdamW(torch.optim.AdamW):
         momenta, gradients = [self.state[matrix]["momentum"] for matrix in matrices], [each.grad for each in matrices]
         torch._foreach_lerp_(momenta, gradients, 1 - group["muon_momentum"])
         nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["muon_momentum"]))
-        updates = orthogonalise(nesterov.to(fast_dtype(nesterov.device)))
-        updates = updates.to(nesterov.dtype, memory_format=torch.contiguous_format)
+        # Under FSDP, each process orthogonalises the whole matrices, and keeps its own rows of the result.
+        whole = nesterov.full_tensor() if isinstance(nesterov, DTensor) else nesterov
+        updates = orthogonalise(whole.to(fast_dtype(whole.device)))
+        updates = updates.to(whole.dtype, memory_format=torch.contiguous_format)
+        if isinstance(nesterov, DTensor):
+            updates = distribute_tensor(updates, nesterov.device_mesh, nesterov.placements, src_data_rank=None)
         torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
         scale = ADAMW_UPDATE_RMS * max(matrices[0].shape) ** 0.5
         torch._foreach_add_(matrices, updates.unbind(), alpha=-group["lr"] * scale)

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.utils.data import Dataset, SequentialSampler
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from ...data.packed_text import ShuffledPasses
 from ...models.lmtools.backbone import LMToolsModel
+from ...models.lmtools.modeling_lmtools import model_for
 from ...nn.precision import fast_dtype
 from ..options import option
+from ..trainer import BaseTrainer
 from .muon import MuonAdamW
 from .validation import same_noise
 
@@ -43,7 +46,7 @@ class LMTrainingArguments(TrainingArguments):
             self.dataloader_pin_memory = False
 
 
-class LMTrainer(Trainer):
+class LMTrainer(BaseTrainer):
     """Adds Muon, compiles from the first step where the run pays for it, and evaluates on the same noise each time."""
 
     def __init__(self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **kwargs: Any) -> None:
@@ -72,6 +75,15 @@ class LMTrainer(Trainer):
             batches = (self.state.max_steps - self.state.global_step) * self.args.gradient_accumulation_steps
             backbone.compiling.expect_work(batches * backbone.training_flops(_tokens(inputs)))
         return super().training_step(model, inputs, num_items_in_batch)
+
+    def trained_model(self) -> Any:
+        """The model without Accelerate's wrappers. Under FSDP it is a whole copy, and every process must call this."""
+        model = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        if not self.is_fsdp_enabled:
+            return model
+        whole = model_for(model.config).to(self.args.device)
+        whole.load_state_dict(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))
+        return whole
 
     def _backbone(self) -> LMToolsModel | None:
         return next((module for module in self.model.modules() if isinstance(module, LMToolsModel)), None)

@@ -8,20 +8,23 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast
+from accelerate.utils import broadcast, gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 from ...data.collator import XBridgeCollator
 from ...models.xbridge.losses import LOSS_NAMES, count_loss_items
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.stages import STAGES
+from ...nn.placement import is_sharded
 from ..options import option
+from ..trainer import BaseTrainer
 from .kept_states import KeptStates
 from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
+from .sharding import replicate_the_rest, shard_llm
 from .validation import score_outputs
 from .warm_start import warm_start_decoder
 
@@ -40,6 +43,10 @@ class XBridgeTrainingArguments(TrainingArguments):
     )
     scored_rows: int = option(64, "Validation rows whose generated answers are scored at each evaluation.")
     shown_rows: int = option(2, "Validation rows whose answers are printed at each evaluation.")
+    predict_with_generate: bool = option(False, "Hands `compute_metrics` generated ids, and the targets' as labels.")
+    generation_max_length: int | None = option(None, "The most tokens of an English answer there.")
+    generation_num_beams: int | None = option(None, "The LLM's beams there.")
+    shard_llm: bool = option(False, "On several processes, shards the frozen LLM's layers with FSDP2.")
     remove_unused_columns: bool = option(False, "Rows hold text, all of which the collator needs.")
     ddp_find_unused_parameters: bool | None = option(False, "Each stage uses all that it trains.")
     ddp_broadcast_buffers: bool | None = option(False, "No buffer changes in training.")
@@ -47,10 +54,15 @@ class XBridgeTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         if self.state_buffer_rows < 1 or (self.state_passes is not None and self.state_passes < 1):
             raise ValueError("`state_buffer_rows` and `state_passes` must be at least 1.")
+        if self.shard_llm and self.predict_with_generate:
+            raise ValueError(
+                "Under `shard_llm` all processes must generate in step, which `predict_with_generate` cannot. Leave "
+                "one out; `scored_rows` still scores generated answers."
+            )
         super().__post_init__()
 
 
-class XBridgeTrainer(Trainer):
+class XBridgeTrainer(BaseTrainer):
     """Trains a bridge on rows of text (see `XBridgeCollator`). Pass the processor as `processing_class`.
 
     Beyond the stock `Trainer`, it averages each loss over its own count across accumulation steps and processes,
@@ -79,7 +91,14 @@ class XBridgeTrainer(Trainer):
         if isinstance(data_collator, XBridgeCollator):
             processing_class, args.remove_unused_columns = data_collator.processor, False
         args.average_tokens_across_devices = True  # the counts are global, and Trainer must scale to match
+        if self.options.shard_llm and args.world_size > 1:  # first, so that the whole LLM need never be on a GPU
+            shard_llm(self.bridge, args.device)
         super().__init__(model, args, data_collator, *positional, processing_class=processing_class, **kwargs)
+        if self.is_fsdp_enabled:
+            raise ValueError(
+                "Accelerate's FSDP would shard and checkpoint the backbones whole. Launch a bridge with DDP, and set "
+                "`shard_llm` (`--training.shard_llm true`), which puts the LLM's layers under FSDP2."
+            )
         self.kept_states: KeptStates | None = None
         self._loss_sums: dict[str, Tensor] = {}
         self._last_logged_step = 0
@@ -87,6 +106,11 @@ class XBridgeTrainer(Trainer):
     @property
     def _trains_decoder_side(self) -> bool:
         return STAGES[self.bridge.config.stage].decoder_side and self.bridge.config.has_decoder
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        if training and model is self.model and is_sharded(self.bridge.llm):
+            return replicate_the_rest(model, **self.accelerator.ddp_handler.to_kwargs())
+        return super()._wrap_model(model, training, dataloader)
 
     def get_train_dataloader(self) -> DataLoader:
         self.kept_states, self._schedule = None, None
@@ -138,7 +162,10 @@ class XBridgeTrainer(Trainer):
         visit = self._schedule.visit(batch_number)
         block = self._schedule.block_rows(visit.block)
         rows = [self.train_dataset[index] for index in block[visit.slots].tolist()]
-        if not self.kept_states.holds(rows):
+        is_missing = not self.kept_states.holds(rows)
+        if is_sharded(self.bridge.llm):  # no process can run it alone
+            is_missing = any(gather_object([is_missing]))
+        if is_missing:
             block_rows = [self.train_dataset[index] for index in block.tolist()]
             self.kept_states.fill(block_rows, progress=not self.args.disable_tqdm and self.is_local_process_zero())
             if batch_number == 0 and (steps := self.options.decoder_warm_start_steps):
@@ -175,6 +202,18 @@ class XBridgeTrainer(Trainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._loss_sums, self._last_logged_step = {}, self.state.global_step  # not 0 when resuming
         return super()._prepare_for_training(*args, **kwargs)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
+        if prediction_loss_only or not self.options.predict_with_generate:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        loss, inputs = super().prediction_step(model, inputs, True)[0], self._prepare_inputs(inputs)
+        settings: dict[str, Any] = {"num_beams": self.options.generation_num_beams, "return_dict_in_generate": True}
+        output: Any = self.bridge.generate(**inputs, **settings, max_new_tokens=self.options.generation_max_length)
+        if "target_ids" in inputs:
+            return loss, output.sequences, inputs["target_ids"]
+        return loss, output.english_sequences, inputs["labels"]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
