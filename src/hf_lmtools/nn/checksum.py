@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from .placement import loaded_parameters
+
 CHUNK = 1 << 22
 ODD_MULTIPLIER = 12347
 
@@ -15,7 +17,7 @@ def weight_checksum(module: nn.Module) -> str:
     releases. It guards against accidents, not against tampering.
     """
     total = torch.zeros(2, dtype=torch.int64)
-    for parameter in module.parameters():
+    for parameter in loaded_parameters(module):
         sums = torch.zeros_like(total, device=parameter.device)
         for chunk in parameter.flatten().split(CHUNK):
             bits = chunk.to(torch.bfloat16).view(torch.int16)

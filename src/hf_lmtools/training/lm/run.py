@@ -62,7 +62,7 @@ def train_lm(recipe: LMRecipe) -> LMTrainingResult:
     rows = ShuffledPasses(text, arguments.max_steps * recipe.batch_size, recipe.seed)
     trainer = LMTrainer(model, arguments, default_data_collator, rows, validation, tokenizer)
     trainer.train(resume_from_checkpoint=folder.last_checkpoint("checkpoints"))
-    model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
+    model = trainer.trained_model().eval()
     model.config.use_cache = config.use_cache  # Trainer turns it off
     scores = {}
     if validation is not None:

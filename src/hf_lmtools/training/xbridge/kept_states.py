@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from tqdm.auto import tqdm
 
 from ...data.collator import XBridgeCollator
@@ -49,8 +50,10 @@ class KeptStates:
     def _current_origin(self) -> object:
         """Cheap enough for every step. Version counters see any write but those to `.data`, which samples catch."""
         model = self.model
-        modules = filter(None, [model.encoder_mapping, model.llm_lora, *(each for _, each in model.named_backbones())])
-        weights = [parameter for module in modules for parameter in module.parameters()]
+        # An adapter may be training the translator's decoder, which the states do not depend on.
+        reader = model.translator.get_encoder() if model.encoder is None else model.encoder
+        modules = filter(None, [reader, model.encoder_mapping, model.llm_lora, model.llm])
+        weights = [weight for module in modules for weight in module.parameters() if not isinstance(weight, DTensor)]
         samples = torch.cat([weight.detach().flatten()[:SAMPLED_WEIGHTS].to(self.model.device) for weight in weights])
         processor = self.collator.processor
         versions = [(weight.data_ptr(), weight._version) for weight in weights]
