@@ -25,7 +25,8 @@ Watch = Callable[[Tensor, Callable[[], Tensor]], None]
 
 def default_generation_config() -> GenerationConfig:
     """Greedy, whatever the LLM's makers chose for chat: a translation should not vary or avoid repeating a word."""
-    return GenerationConfig(do_sample=False, num_beams=1, repetition_penalty=1.0)
+    # With no length here, Seq2SeqTrainer would write in Transformers' default of 20.
+    return GenerationConfig(do_sample=False, num_beams=1, repetition_penalty=1.0, max_length=DEFAULT_MAX_NEW_TOKENS)
 
 
 @dataclass
