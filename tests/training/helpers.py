@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from accelerate.utils import prepare_multi_gpu_env
 from transformers import TrainerCallback
 
 
@@ -26,6 +28,13 @@ def run_on_two_processes(*command):
     environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
     options = {"cwd": Path(__file__).parents[2], "env": environment, "timeout": 300}
     return subprocess.run(launch, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
+def launch_settings(name):
+    """What `accelerate launch` makes of a shipped config: its options, and the environment of each process."""
+    flags = [f"--config_file={Path(__file__).parents[2]}/configs/accelerate/{name}.yaml", "--num_processes=2"]
+    args, *_ = _validate_launch_command(launch_command_parser().parse_args([*flags, "--main_process_port=0", "script"]))
+    return args, prepare_multi_gpu_env(args)
 
 
 def interrupt_at(monkeypatch, trainer_class, call):

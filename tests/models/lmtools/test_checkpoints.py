@@ -58,6 +58,14 @@ def test_another_objective_must_be_asked_for(tmp_path, saved, loader, wanted):
         assert_close(converted.from_pretrained(tmp_path, objective=wanted)(ids).logits, make_model(wanted)(ids).logits)
 
 
+def test_a_model_that_does_not_fit_is_offloaded(tmp_path):
+    model, ids = make_model(head="corrected"), random_ids(1, 9)
+    model.save_pretrained(tmp_path)
+    spread = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="auto", max_memory={"cpu": "70KB"})
+    assert "disk" in spread.hf_device_map.values()
+    assert_close(spread(ids, labels=ids)[:2], model(ids, labels=ids)[:2])
+
+
 def test_a_bare_backbones_checkpoint_keeps_its_objective(tmp_path):
     model, ids = make_model("block_diffusion"), random_ids(1, 9)
     model.model.save_pretrained(tmp_path)

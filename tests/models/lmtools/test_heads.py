@@ -18,6 +18,14 @@ from hf_lmtools import (
 from tests.models.lmtools.helpers import HEADS, MASK, VOCAB, make_config, make_model, random_ids
 
 IDS = random_ids(2, 7)
+LORA_TARGETS = [
+    {"target_modules": "all-linear"},
+    {"target_modules": ["qkv_proj"]},
+    {"target_modules": ["lm_head"]},
+    {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    {"target_modules": ["qkv_proj"], "modules_to_save": ["lm_head"]},
+    {"target_modules": ["qkv_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
@@ -94,19 +102,33 @@ def test_the_report_multiplies_out_to_the_logits(head):
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("targets", ["all-linear", ["qkv_proj"]], ids=str)
+@pytest.mark.parametrize("targets", LORA_TARGETS, ids=str)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_lora_trains_reloads_and_merges_under_every_head(tmp_path, head, targets):
     base = reloaded(make_model(head=head), tmp_path / "base")
-    before, model = base(IDS).logits, get_peft_model(base, LoraConfig(target_modules=targets, task_type="CAUSAL_LM"))
+    before, model = base(IDS).logits, get_peft_model(base, LoraConfig(**copy.deepcopy(targets), task_type="CAUSAL_LM"))
+    assert_close(model(input_ids=IDS).logits, before, **CLOSE)
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
     model.train()(input_ids=IDS, labels=IDS).loss.backward()
     optimizer.step()
     after = model.eval()(input_ids=IDS).logits
     model.save_pretrained(tmp_path / "adapter")
     assert not torch.allclose(before, after, **CLOSE)
-    for each in (AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), model.merge_and_unload()):
-        assert is_tied(each) == (head != "untied")
+    merged = model.merge_and_unload()
+    if targets in LORA_TARGETS[:2]:
+        assert is_tied(merged) == (head != "untied")
+    adapted = (
+        loader.from_pretrained(tmp_path / "adapter") for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM)
+    )
+    for each in (*adapted, merged, reloaded(merged, tmp_path / "merged")):
         assert_close(each(input_ids=IDS).logits, after, **CLOSE)
+
+
+def test_an_adapter_that_would_bypass_the_head_is_refused():
+    with pytest.raises(ValueError, match="trainable_token_indices"):
+        get_peft_model(
+            make_model(head="corrected"), LoraConfig(target_modules=["qkv_proj"], trainable_token_indices=[1])
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
 from hf_lmtools.models.xbridge import backbones as backbones_module
-from tests.tiny import GERMAN, TRANSLATORS, batch_of, trained
+from tests.tiny import TRANSLATORS, batch_of, trained
 
 SETUPS = [
     *({"translator": name} for name in TRANSLATORS),
@@ -86,6 +84,7 @@ def test_each_backbone_keeps_its_dtype(backbones, tmp_path, bundle, monkeypatch)
     assert_same_losses(loaded, model, processor)
     loaded = AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert (loaded.translator.dtype, loaded.encoder_mapping.boundary.dtype) == (torch.bfloat16, torch.float32)
+    assert_same_losses(loaded.set_stage(2), backbones.bridge(dtype=torch.bfloat16)[0].set_stage(2), processor)
     monkeypatch.setattr(backbones_module, "fast_dtype", lambda: torch.float32)
     assert AutoModel.from_pretrained(tmp_path).llm.dtype == torch.float32
 
@@ -176,20 +175,3 @@ def test_a_missing_translator_tokenizer_is_not_replaced_by_the_llms(backbones, t
     shutil.rmtree(tmp_path / "translator_tokenizer")
     with pytest.raises(OSError, match="translator_tokenizer"):
         XBridgeProcessor.from_pretrained(tmp_path)
-
-
-def test_auto_processor_never_returns_a_bare_tokenizer(backbones, tmp_path, monkeypatch):
-    _, processor = backbones.bridge()
-    processor.save_pretrained(tmp_path / "bridge")
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    program = f"""
-from transformers import AutoProcessor
-folder = {str(tmp_path / "bridge")!r}
-try:
-    print(type(AutoProcessor.from_pretrained(folder, trust_remote_code=False)).__name__)
-except ValueError:
-    print("refused")
-print(AutoProcessor.from_pretrained(folder, trust_remote_code=True)({GERMAN[0]!r}, "de").input_ids.tolist())
-"""
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == ["refused", str(processor(GERMAN[0], "de").input_ids.tolist())]

@@ -3,15 +3,16 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments, MuonAdamW, tokenizer_for
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
 from hf_lmtools.nn.compiling import BREAK_EVEN_FLOPS, Compiling
+from hf_lmtools.training.lm import muon
 from tests.models.lmtools.helpers import HEADS, OBJECTIVES, SHAPE, make_model, random_ids
 from tests.tiny import ENGLISH, weights
-from tests.training.helpers import run_on_two_processes
-from tests.training.lm.helpers import ROWS, after_one_step
+from tests.training.helpers import launch_settings, run_on_two_processes
+from tests.training.lm.helpers import ROWS, after_a_recipe, after_muon_steps, after_one_step
 
 BRIEF = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "max_steps": 4}
 
@@ -30,11 +31,44 @@ def test_label_smoothing_shifts_a_causal_models_labels_and_cannot_skip_the_noise
         after_one_step(tmp_path, "block_diffusion", label_smoothing_factor=0.1)
 
 
-def test_two_processes_take_the_one_process_step_under_every_head(tmp_path):
-    run_on_two_processes("-m", "tests.training.lm.two_processes", tmp_path)
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    run_on_two_processes("-m", "tests.training.lm.two_processes", folder := tmp_path_factory.mktemp("two"))
+    return folder
+
+
+def test_two_processes_take_the_one_process_step_under_every_head(two_processes, tmp_path):
     expected = {head: after_one_step(tmp_path, head=head, per_device_train_batch_size=8) for head in HEADS}
     for rank in (0, 1):
-        assert_close(torch.load(tmp_path / f"rank{rank}.pt"), expected | {"loop": expected["corrected"]})
+        assert_close(torch.load(two_processes / f"rank{rank}.pt"), expected | {"loop": expected["corrected"]})
+
+
+def test_fsdp2_takes_muons_one_process_steps_resumes_and_saves_ordinary_models(two_processes, tmp_path, monkeypatch):
+    monkeypatch.setattr(muon, "fast_dtype", lambda device: torch.float32)  # bf16 would round the two apart
+    expected = {head: after_muon_steps(tmp_path / head, head, 8) for head in HEADS}
+    expected |= {"resumed": expected["corrected"], "recipe": after_a_recipe(tmp_path / "recipe")}
+    expected["sgd"] = after_one_step(tmp_path, per_device_train_batch_size=8)  # Muon would hide a gradient's scale
+    for rank in (0, 1):
+        assert_close(torch.load(two_processes / f"sharded{rank}.pt"), expected, atol=1e-4, rtol=1e-4)
+    assert (two_processes / "tied/checkpoint-2/pytorch_model_fsdp.bin").exists()
+    for name in ("tied/checkpoint-2", "recipe"):
+        sharded, plain = (AutoModelForCausalLM.from_pretrained(root / name) for root in (two_processes, tmp_path))
+        assert_close(weights(sharded), weights(plain), atol=1e-4, rtol=1e-4)
+        assert sharded.lm_head.weight is sharded.model.embed_tokens.weight
+
+
+def test_a_recomputed_layer_has_the_same_choice_of_kernels():
+    model, choices = make_model().train(), []
+    model.activation_checkpointing_enable()
+    attention = model.model.layers[0].attention
+    attention.register_forward_pre_hook(lambda *_: choices.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    model(random_ids(2, 7), labels=random_ids(2, 7)).loss.backward()
+    assert choices == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_the_ddp_config_launches_several_gpus():
+    args, environment = launch_settings("ddp")
+    assert args.multi_gpu and args.nproc_per_node == "2" and "ACCELERATE_USE_FSDP" not in environment
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

@@ -38,8 +38,12 @@ def test_two_processes_take_the_steps_of_one(backbones, tmp_path):
     run_on_two_processes("-m", "tests.training.xbridge.two_processes", backbones.root, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert_close(first, second, atol=0, rtol=0)
-    for name, (stage, steps) in {1: (1, 1), 2: (2, 1), 3: (3, 1), "kept": (3, 3), "loop": (1, 1)}.items():
+    runs = {1: (1, 1), 2: (2, 1), 3: (3, 1), "kept": (3, 3), "loop": (1, 1)}
+    for name, (stage, steps) in (runs | {"sharded": (1, 2), "sharded and kept": (3, 3)}).items():
         assert_close(first[name], after_reference_steps(backbones, stage, steps))
+    saved = AutoModel.from_pretrained(tmp_path / "checkpoint-3")
+    assert_close(trained(saved), first["sharded and kept"], atol=0, rtol=0)
+    assert not saved.config.backbones["llm"]["bundled"]
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

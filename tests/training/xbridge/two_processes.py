@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from examples.accelerate_xbridge import train_epoch
@@ -18,10 +19,14 @@ split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "dd
 runs = {stage: {"stage": stage} for stage in (1, 2, 3)}
 runs["kept"] = {"stage": 3, "max_steps": 3}
 runs["warm"] = {"stage": 3, "decoder_warm_start_steps": 3}
+sharded = {"shard_llm": True, "activation_checkpointing": True, "save_strategy": "steps", "save_steps": 1}
+runs["sharded"] = {"stage": 1, "max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "scored_rows": 1, **sharded}
+runs["sharded and kept"] = {"stage": 3, "max_steps": 3, **sharded}
 for name, options in runs.items():
     model, processor = backbones.bridge()
     make_trainer(model, processor, folder, **split, **options).train()
     results[name] = trained(model)
+    assert isinstance(model.llm.model.layers[0].mlp.up_proj.weight, DTensor) == ("shard_llm" in options)
 
 accelerator = Accelerator(cpu=True)
 model, processor = backbones.bridge()

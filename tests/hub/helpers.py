@@ -1,0 +1,31 @@
+import torch
+
+from hf_lmtools import LMToolsForSequenceClassification, XBridgeForConditionalGeneration, XBridgeProcessor
+from tests.hub.outputs import BRIDGE
+from tests.models.lmtools.helpers import make_config, make_model
+
+HOSTED = {"translator": "makers/translator", "llm": "makers/llm"}
+
+
+def small_models(**fields):
+    """One of each class, with each kind of head and of positions among them."""
+    torch.manual_seed(0)
+    models = [
+        LMToolsForSequenceClassification(make_config(**fields)).eval(),
+        make_model("causal", "rotary", "corrected", **fields),
+        make_model("masked", "learned", "untied", **fields),
+        make_model("block_diffusion", "sinusoidal", "tied", **fields),
+        make_model("block_diffusion", **fields).model,
+    ]
+    return {type(model).__name__: (model,) for model in models}
+
+
+def hosted_bridge(backbones):
+    """The tests' usual bridge, on the loopback Hub's copies of its backbones."""
+    model = XBridgeForConditionalGeneration.from_backbones(**HOSTED, dtype=torch.float32, languages=["de", "fra_Latn"])
+    model.load_state_dict(backbones.bridge()[0].state_dict())
+    return model, XBridgeProcessor.from_backbones(**HOSTED)
+
+
+def every_model(backbones):
+    return {BRIDGE: hosted_bridge(backbones), **small_models()}
