@@ -25,7 +25,7 @@ def prompt_embeds(model, batch, row):
         for place, offset in zip(reversed(template), reversed(mapping.prompt_offsets), strict=False):
             before[place] = before[place] + offset * 150 * mapping.scale
     after = embed(ids[slots[-1] + 1 :])
-    return torch.cat([torch.stack(before), mapped * mapping.scale, mapping.boundary[None] * mapping.scale, after])
+    return torch.stack([*before, *mapped * mapping.scale, mapping.boundary * mapping.scale, *after])
 
 
 def numbered(ids, numbers):
