@@ -1,5 +1,6 @@
 import functools
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -103,7 +104,12 @@ def test_tables_and_data_sets(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "a.csv").write_text('id;TEXT\n1;"a, b\nc"\n2;\n3;007\n')
     Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    monkeypatch.setattr("datasets.load_dataset", lambda *name, split: {("a/b", "c", "test"): rows}[*name, split])
+    builders = {("a/b", "c"): Mock(as_dataset={"test": rows}.get), ("a/huge",): Mock()}
+    builders["a/b", "c"].info.dataset_size, builders["a/huge",].info.dataset_size = None, 2**40
+    monkeypatch.setattr("datasets.load_dataset_builder", lambda *name: builders[name])
+    with pytest.raises(ValueError, match="larger than the limit"):
+        read_documents("hub:a/huge")
+    assert not builders["a/huge",].download_and_prepare.called
     for source in (*tmp_path.glob("a.*"), Dataset.from_list(rows), ["a, b\nc", " ", "007"], "hub:a/b:c@test"):
         assert read_documents(source) == ["a, b\nc", "007"]
     with pytest.raises(ValueError, match=r"Set `text_column` to one of \['Text'\]"):

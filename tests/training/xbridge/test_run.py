@@ -24,7 +24,7 @@ def recipe(backbones, tmp_path):
             "languages": ["de", "fr"],
             "data": write_corpus(tmp_path),
             "warm_start": WarmStart(encoder_steps=3, decoder_steps=3),
-            "training": {"disable_tqdm": True},
+            "training": {"disable_tqdm": True, "scored_rows": 0},
             "route_rows": 0,
         }
         return Recipe(**defaults | dict.fromkeys(PHASES, phase) | options)
@@ -42,7 +42,7 @@ def recipe(backbones, tmp_path):
     ids=["default", "joint with tasks", "no decoder"],
 )
 def test_a_recipe_runs_its_phases_and_saves_a_bridge_that_reloads(recipe, tmp_path, options, phases, task):
-    result = train_bridge(recipe(**options))
+    result = train_bridge(recipe(**options, training={"scored_rows": 1}))
     assert tuple(json.loads((tmp_path / "out/validation.json").read_text())) == phases
     assert all("english_chrf" in scores for scores in result.scores.values())
     assert_close(weights(AutoModel.from_pretrained(tmp_path / "out")), weights(result.model), atol=0, rtol=0)
