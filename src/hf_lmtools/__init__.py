@@ -1,5 +1,10 @@
 """Importing this package registers its models, processor and pipeline with Transformers."""
 
+# ruff: noqa: F405
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -48,17 +53,9 @@ from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from .models.xbridge.processing_xbridge import XBridgeProcessor
 from .nn.hub_ready import HubReady
 from .pipelines.xbridge import XBridgePipeline
-from .training.likelihood_callback import LikelihoodCallback
-from .training.lm.muon import MuonAdamW
-from .training.lm.recipe import LMRecipe
-from .training.lm.run import train_lm
-from .training.lm.trainer import LMTrainer, LMTrainingArguments
-from .training.lm.validation import loss_per_token
-from .training.xbridge.recipe import Phase, Recipe, WarmStart
-from .training.xbridge.routes import choose_routes
-from .training.xbridge.run import train_bridge
-from .training.xbridge.trainer import XBridgeTrainer, XBridgeTrainingArguments
-from .training.xbridge.warm_start import warm_start_encoder
+
+if TYPE_CHECKING:
+    from .training.public import *  # noqa: F403
 
 __all__ = [
     "Corpus",
@@ -119,6 +116,14 @@ __all__ = [
     "untie_head",
     "warm_start_encoder",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Trainer` imports `datasets` and PEFT, which takes a second that those who do not train can keep."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".training.public", __name__), name)
+
 
 HubReady.publish = publish  # what `push_to_hub` calls
 
