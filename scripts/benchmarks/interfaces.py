@@ -24,6 +24,7 @@ from hf_lmtools_command import main as command
 
 BATCH, SYNTHESIS_BATCH, TRAINING_BATCH, TRAINING_STEPS = 32, 64, 16, 8
 SENTENCES, WARM_UP = 500, 2
+TRANSLATING = {"src_lang": "de", "task": "translate", "route": "mappings"}
 LANGUAGES = ["fr", "cs", "de"]
 
 
@@ -70,20 +71,21 @@ class Jobs:
             processor.batch_decode(ids, skip_special_tokens=True)
 
     def by_pipeline(self, corpus: Any, languages: list[str]) -> None:
-        self.pipe(corpus.sources["de"], src_lang="de", tgt_langs=languages, task="translate", route="mappings")
+        self.pipe(corpus.sources["de"], tgt_langs=languages, **TRANSLATING)
 
     def by_command(self, corpus: Any, languages: list[str]) -> None:
         flags = ["--src_lang=de", f"--tgt_lang={','.join(languages)}", "--task=translate", "--route=mappings"]
         self.run_command(corpus.sources["de"], "generate", f"--model={self.bridge}", "--input=FILE", *flags)
 
-    def document(self, corpus: Any, first_segment: bool = False) -> None:
-        options = {"src_lang": "de", "tgt_lang": "fr", "task": "translate", "route": "mappings"}
-        text = "\n\n".join(corpus.sources["de"])
-        if first_segment:
-            with contextlib.closing(self.pipe.stream(text, **options)) as stream:
-                next(stream)
-        else:
-            assert self.pipe(text, **options)[0]["generated_text"].count("\n\n") == len(corpus) - 1
+    def document(self, corpus: Any) -> None:
+        (answer,) = self.pipe("\n\n".join(corpus.sources["de"]), tgt_lang="fr", **TRANSLATING)
+        assert answer["generated_text"].count("\n\n") == len(corpus) - 1
+
+    def first_segment(self, count: int) -> Measurement:
+        text = "\n\n".join(self.corpus(count).sources["de"])
+        with contextlib.closing(self.pipe.stream(text, tgt_lang="fr", **TRANSLATING)) as stream:
+            watch = timed(partial(self.document, self.corpus(WARM_UP)), partial(next, stream))
+        return watch.measurement(count, "sentences")
 
     def stock_synthesis(self, corpus: Any) -> None:
         translator, tokenizer = self.pipe.model.translator, self.pipe.processor.translator_tokenizer
@@ -171,7 +173,9 @@ def cases(args: Any) -> Iterator[Case]:
         for interface in ("pipeline", "command")[: 2 if len(languages) == 1 else 1]:
             yield sized(f"{label}: {interface}", f"by_{interface}", direct, languages=languages)
     yield sized(whole := "50 paragraphs: all", "document", None, 50)
-    yield sized("50 paragraphs: the first segment", "document", whole, 50, first_segment=True)
+    yield Case(
+        "50 paragraphs: the first segment", partial(jobs.first_segment, 50), whole, partial(jobs.first_segment, 5)
+    )
     yield sized(stock := "synthesis: stock generate", "stock_synthesis", None, 1000)
     yield sized("synthesis", "synthesis", stock, 1000)
     yield Case(direct := "stage 1: own loop", partial(jobs.train, False))

@@ -3,11 +3,13 @@
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_lmtools.nn.onednn import onednn_linear
 from hf_lmtools.nn.precision import default_device, fast_dtype
 
 
@@ -47,7 +49,10 @@ class Limits:
 
         for dtype in {torch.float32, fast_dtype()}:
             matrix = torch.randn(size, size, device=device, dtype=dtype)
-            rates[dtype] = 2 * size**3 / best(lambda matrix=matrix: nn.functional.linear(matrix, matrix))
+            product = partial(nn.functional.linear, matrix, matrix)
+            with torch.no_grad(), onednn_linear(device):
+                seconds = best(product)
+            rates[dtype] = 2 * size**3 / min(seconds, best(product))
         beyond_caches = torch.ones(2**27, device=device)
         return cls(rates, beyond_caches.nbytes / best(beyond_caches.sum))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..nn.onednn import onednn_linear
 from ..nn.views import with_forward, with_module
 from .bounds import Floats
 from .lattice import Ints
@@ -66,10 +67,11 @@ class Network:
 
     def answers(self, ids: Tensor, read: list[Ints], targets: Ints, **inputs: Any) -> list[Floats]:
         """What the model says of `targets` at the places `read` of the flattened batch: `(places, answers)` a group."""
-        states, head = self._run(ids, inputs)
-        states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
-        chunks = zip(self.tensor(np.concatenate(read)).split(size), self.tensor(targets).split(size), strict=True)
-        answers = torch.cat([self._read(head(states[places]), wanted) for places, wanted in chunks]).cpu().double()
+        with onednn_linear(self.device):
+            states, head = self._run(ids, inputs)
+            states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
+            chunks = zip(self.tensor(np.concatenate(read)).split(size), self.tensor(targets).split(size), strict=True)
+            answers = torch.cat([self._read(head(states[places]), wanted) for places, wanted in chunks]).cpu().double()
         if answers.isnan().any():
             raise ValueError("The model's logits are not numbers. Check its weights, or run it in fp32.")
         return np.split(answers.clamp(min=LOG_ZERO).numpy(), np.cumsum(list(map(len, read)))[:-1])
