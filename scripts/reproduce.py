@@ -28,7 +28,7 @@ TWIN_FLAGS = ["--warm_start.texts=36000", "--warm_start.encoder_steps=1200", "--
 TWIN_FLAGS += ["--stage1.max_steps=100", "--stage1_decoder.max_steps=40", "--validation_sentences=0", "--route_rows=0"]
 TWIN_FLAGS += ["--stage2.learning_rate=5e-4", "--stage2.batch_size=8", "--stage2.max_steps=60"]
 TWIN_FLAGS += ["--stage3.learning_rate=1e-4", "--stage3.batch_size=16", "--stage3.max_steps=30"]
-TWIN_FLAGS += ["--stage3.state_passes=2"]
+TWIN_FLAGS += ["--stage3.state_passes=2", "--articleless_share=0"]
 TWIN_SENTENCES = 500
 
 

@@ -27,7 +27,7 @@ TUNING_SENTENCES = 200
 def start_training(args, config, folder, *flags):
     command = [Path(sys.executable).with_name("hf-lmtools"), "train", "xbridge", "--config", CONFIGS / config]
     command += ["--translator", args.translator, "--llm", LLM, "--data", args.multi30k / "train"]
-    command += ["--languages", "de", "fr", "--route_rows", 0, "--output_dir", folder, *flags]
+    command += ["--languages", "de", "fr", "--route_rows", 0, "--articleless_share", 0, "--output_dir", folder, *flags]
     return subprocess.Popen(list(map(str, command)), stdout=sys.stderr), time.monotonic()
 
 

@@ -3,6 +3,7 @@ translator: facebook/nllb-200-distilled-1.3B
 llm: meta-llama/Meta-Llama-3-8B
 languages: [bn, de, es, fr, ja, ru, sw, th, zh]
 synthetic_sources: true
+articleless_share: 0
 use_chat_template: false
 split_sentences: false
 joint: true

@@ -1,17 +1,78 @@
 """Finds, for the tokens of one text, the tokens of another that say the same."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from tqdm.auto import tqdm
 
+from ...data.corpus import Corpus
+from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.vocabularies import EncoderVocabulary, Vocabulary
-from ...nn.ragged import pad_ids
+from ...nn.ragged import batches_by_length, length_mask, pad_ids
 from ...text.languages import ENGLISH
 
 MAX_LINKS = 32  # a token, or memory would grow with the square of the sentences' length
 TEMPERATURE = 0.1
+SENTENCES_PER_BATCH = 128
+NO_TOKEN = -1
+
+
+class Gloss(NamedTuple):
+    """For every token of one side of a corpus: its id, the encoder's state, and the LLM's id that it stands for."""
+
+    ids: Tensor
+    states: Tensor
+    llm_ids: Tensor
+
+
+@torch.no_grad()
+def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> dict[str, Gloss]:
+    """Glosses every side, English too."""
+    vocabulary = processor.encoder_vocabulary
+    sides = {ENGLISH: corpus.english, **corpus.sources}
+    states_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    ids_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
+    for batch in tqdm(batches_by_length(corpus.english, SENTENCES_PER_BATCH), desc="Aligning", unit=" batches"):
+        english = [corpus.english[index] for index in batch]
+        english_ids, english_mask = on_device(model, pad_ids(processor.llm_vocabulary.encode(english), 0))
+        for language, texts in sides.items():
+            sources = vocabulary.sources([texts[index] for index in batch], [language] * len(batch))
+            ids, mask = on_device(model, pad_ids(sources, vocabulary.pad_id))
+            states, mask = model.encode(ids, mask), mask.bool()
+            lead, tail = map(len, vocabulary.source_frame(language))
+            is_text = F.pad(length_mask(mask.sum(1) - tail), (0, tail)) & (mask.cumsum(1) > lead)
+            centred = states.float() - states[is_text].float().mean(0)  # the mean says which language, not which word
+            if language == ENGLISH:
+                pooled = F.normalize(
+                    pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary), dim=-1
+                )
+            cosines = F.normalize(centred, dim=-1) @ pooled.mT
+            links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
+            links_of[language].append(tuple(tensor.cpu() for tensor in links))
+            states_of[language].append(states[mask])
+            ids_of[language].append(ids[mask])
+            is_text_of[language].append(is_text[mask].cpu())
+
+    glosses = {}
+    for language in sides:
+        is_first_link, source_id, english_id, cosine = (
+            torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True)
+        )
+        is_text = torch.cat(is_text_of[language])
+        chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
+        llm_ids = torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen).to(model.device)
+        glosses[language] = Gloss(torch.cat(ids_of[language]), torch.cat(states_of.pop(language)), llm_ids)
+    return glosses
+
+
+def on_device(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    return tensors[0].to(model.device), tensors[1].to(model.device)
 
 
 def pool_onto_llm_tokens(english: Sequence[str], states: Tensor, encoder: EncoderVocabulary, llm: Vocabulary) -> Tensor:

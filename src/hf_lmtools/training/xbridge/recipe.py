@@ -76,6 +76,7 @@ class Recipe:
         written_sentences: how many sentences the LLM writes when there is no data.
         validation_sentences: how many sentences, and how many task rows, validation uses.
         synthetic_sources: has the encoder read machine translations even where data has human ones.
+        articleless_share: of stage 1's sources, the share that lose their articles, as most languages have none.
         use_chat_template: prompts the LLM through its chat template, if it has one.
         split_sentences: encodes and decodes sentence by sentence; the paper takes whole texts.
         prompts: own templates for the tasks "translate" and "answer".
@@ -113,6 +114,7 @@ class Recipe:
     written_sentences: int = 20_000
     validation_sentences: int = 200
     synthetic_sources: bool = False
+    articleless_share: float = 0.25
     use_chat_template: bool = True
     split_sentences: bool = True
     prompts: dict[str, str] = field(default_factory=dict)
@@ -131,6 +133,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.dtype not in ("auto", "bfloat16", "float32"):
             raise ValueError(f"`dtype` is {self.dtype!r}; it must be auto, bfloat16 or float32.")
+        if not 0 <= self.articleless_share <= 1:
+            raise ValueError(f"`articleless_share` is {self.articleless_share}; it must be from 0 to 1.")
         if self.metric not in METRICS:
             raise ValueError(f"`metric` is {self.metric!r}; it must be one of {', '.join(METRICS)}.")
         if self.llm is None and self.start_from is None:

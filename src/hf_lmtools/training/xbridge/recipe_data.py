@@ -15,6 +15,7 @@ from ...data.tasks import read_task_rows
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...text.languages import ENGLISH, as_tag, is_english
+from .articles import with_some_articles_dropped
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,9 @@ class RecipeData:
         )
         return corpus, complete_corpus(validation, self.languages + self.unseen, model, self.processor)
 
-    def translation_split(self, corpus: Corpus, validation: Corpus) -> Split:
+    def translation_split(self, model: Bridge, corpus: Corpus, validation: Corpus) -> Split:
+        if share := self.recipe.articleless_share:
+            corpus = with_some_articles_dropped(model, self.processor, corpus, share, self.recipe.seed)
         return Split(*map(TranslationRows, (corpus, validation.only(self.languages), validation)))
 
     def task_split(self, model: Bridge) -> Split:

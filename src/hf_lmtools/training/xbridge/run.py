@@ -55,7 +55,7 @@ def train_bridge(recipe: Recipe) -> TrainingResult:
     with state.main_process_first():
         if warms or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
             corpus, validation = data.translations(model)
-            splits["translate"] = data.translation_split(corpus, validation)
+            splits["translate"] = data.translation_split(model, corpus, validation)
         if last_task == "answer":
             splits["answer"] = data.task_split(model)
     folder.open(_settings(recipe, model, [vars(corpus), data.task_rows], state.num_processes))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm.auto import tqdm, trange
+from tqdm.auto import trange
 from transformers import get_linear_schedule_with_warmup
 
 from ...data.collator import pick
@@ -14,17 +14,15 @@ from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration a
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.translators import Translator
 from ...nn.precision import autocast_to
-from ...nn.ragged import batches_by_length, length_mask, pad_ids
+from ...nn.ragged import pad_ids
 from ...text.languages import ENGLISH
-from .alignment import best_links, candidate_links, pool_onto_llm_tokens
+from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, gloss, on_device, pool_onto_llm_tokens
 
-SENTENCES_PER_BATCH = 128
 ENCODER_TOKENS_PER_STEP = 1024
 DECODER_TOKENS_PER_STEP = 512
 LEARNING_RATE_TIMES_WIDTH = 4.0
 WARMUP_STEPS = 20
 MAX_AVERAGED_LANGUAGES = 8
-NO_TOKEN = -1
 
 
 def warm_start_encoder(
@@ -35,7 +33,9 @@ def warm_start_encoder(
     The LLM then reads a word-for-word gloss from the first step. The encoder's states for all of `corpus` are held
     in memory.
     """
-    states, token_ids = _gloss(model, processor, corpus)
+    sides = gloss(model, processor, corpus).values()
+    states, token_ids = torch.cat([side.states for side in sides]), torch.cat([side.llm_ids for side in sides])
+    del sides
     embedding, mapping = model.llm.get_input_embeddings(), model.encoder_mapping
 
     def loss(picks: Tensor) -> Tensor:
@@ -62,12 +62,12 @@ def warm_start_decoder(
     languages = languages[: 1 if translator.family.marker_is_forced else MAX_AVERAGED_LANGUAGES]
     for start in range(0, len(rows), SENTENCES_PER_BATCH):
         english = [row["english"].strip() for row in rows[start : start + SENTENCES_PER_BATCH]]
-        ids, mask = _on(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
-        markers = (_on(model, vocabulary.padded_markers([language] * len(english))) for language in languages)
+        ids, mask = on_device(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
+        markers = (on_device(model, vocabulary.padded_markers([language] * len(english))) for language in languages)
         states = torch.stack([translator.own_memory(ids, mask, *marker) for marker in markers]).mean(0)
         pooled = F.pad(pool_onto_llm_tokens(english, states, vocabulary, processor.llm_vocabulary), (0, 0, 0, 1))
         answers = [[*answer, processor.end_id] for answer in processor.llm_vocabulary.encode(english)]
-        llm_ids, llm_mask = _on(model, pad_ids(answers, 0))
+        llm_ids, llm_mask = on_device(model, pad_ids(answers, 0))
         batch = torch.arange(len(english), device=model.device)
         pooled[batch, llm_mask.sum(1) - 1] = states[batch, mask.sum(1) - 1].float()  # one end token for the other
         answer_ids.append(llm_ids[llm_mask.bool()])
@@ -80,45 +80,6 @@ def warm_start_decoder(
 
     width = model.decoder_mapping.first.up.out_features
     _regress(model.decoder_mapping, width, loss, len(all_ids), DECODER_TOKENS_PER_STEP, steps, seed, "decoder")
-
-
-@torch.no_grad()
-def _gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[Tensor, Tensor]:
-    """Returns the encoder's state for every token of every side, English too, and the LLM's id that it stands for."""
-    vocabulary = processor.encoder_vocabulary
-    sides = {ENGLISH: corpus.english, **corpus.sources}
-    states_of: dict[str, list[Tensor]] = {language: [] for language in sides}
-    is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
-    links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
-    for batch in tqdm(batches_by_length(corpus.english, SENTENCES_PER_BATCH), desc="Aligning", unit=" batches"):
-        english = [corpus.english[index] for index in batch]
-        english_ids, english_mask = _on(model, pad_ids(processor.llm_vocabulary.encode(english), 0))
-        for language, texts in sides.items():
-            sources = vocabulary.sources([texts[index] for index in batch], [language] * len(batch))
-            ids, mask = _on(model, pad_ids(sources, vocabulary.pad_id))
-            states, mask = model.encode(ids, mask), mask.bool()
-            lead, tail = map(len, vocabulary.source_frame(language))
-            is_text = F.pad(length_mask(mask.sum(1) - tail), (0, tail)) & (mask.cumsum(1) > lead)
-            centred = states.float() - states[is_text].float().mean(0)  # the mean says which language, not which word
-            if language == ENGLISH:
-                pooled = F.normalize(
-                    pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary), dim=-1
-                )
-            cosines = F.normalize(centred, dim=-1) @ pooled.mT
-            links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
-            links_of[language].append(tuple(tensor.cpu() for tensor in links))
-            states_of[language].append(states[mask])
-            is_text_of[language].append(is_text[mask].cpu())
-
-    token_ids = []
-    for language in sides:
-        is_first_link, source_id, english_id, cosine = (
-            torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True)
-        )
-        is_text = torch.cat(is_text_of[language])
-        chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
-        token_ids.append(torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen))
-    return torch.cat([part for parts in states_of.values() for part in parts]), torch.cat(token_ids).to(model.device)
 
 
 def _regress(
@@ -142,7 +103,3 @@ def _regress(
         schedule.step()
         optimizer.zero_grad()
     module.requires_grad_(was_trained)
-
-
-def _on(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    return tensors[0].to(model.device), tensors[1].to(model.device)
