@@ -70,14 +70,14 @@ def package(model: Any, rows: torch.Tensor, **options: Any) -> None:
     log_likelihood(model, rows, mask_token_id=MASK, **options)
 
 
-def needed_work(model: Any, length: int, states: int | None) -> Work:
+def needed_work(model: Any, length: int) -> Work:
     """For a token of the text. A state reads its window, or its block alone over a cache, and scores what is masked."""
     body, head = weights_in(model), model.get_output_embeddings().weight.numel()
     if model.can_generate() and getattr(model.config, "objective", "causal") == "causal":
         return Work(2 * (body + head), DTYPE)
     block = getattr(model.config, "attention_block_size", None)
     size = block or BLOCK
-    return Work(2 * (states or 2**size - 1) * (body * (block or length) + head * size / 2) / size, DTYPE)
+    return Work(2 * (2**size - 1) * (body * (block or length) + head * size / 2) / size, DTYPE)
 
 
 def rate(
@@ -87,8 +87,9 @@ def rate(
     work, rows = partial(score, model_named(name), **options), texts(count, length)
     watch = timed(partial(work, rows[:LOOP_TEXTS, : 2 * BLOCK] if ON_GPU else rows[:1, :BLOCK]), partial(work, rows))
     tokens = share * rows.numel()
-    needed = needed_work(model_named(name), length, options.get("budget"))
-    return watch.measurement(tokens, "tokens", needed.times(tokens))
+    if "budget" in options:  # how many distinct states the orders meet is a matter of chance
+        return watch.measurement(tokens, "tokens")
+    return watch.measurement(tokens, "tokens", needed_work(model_named(name), length).times(tokens))
 
 
 def cases(args: Any) -> Iterator[Case]:

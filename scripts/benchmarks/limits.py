@@ -45,7 +45,11 @@ class Limits:
         size = 8192 if device.type == "cuda" else 1536
 
         def best(operation: Callable[[], torch.Tensor]) -> float:
-            return min(timeit.repeat(lambda: operation().flatten()[0].item(), number=1, repeat=10))
+            """Over two seconds, since a shared machine has slow spells."""
+            timer, times = timeit.Timer(lambda: operation().flatten()[0].item()), []
+            while sum(times) < 2:
+                times.append(timer.timeit(1))
+            return min(times)
 
         for dtype in {torch.float32, fast_dtype()}:
             matrix = torch.randn(size, size, device=device, dtype=dtype)

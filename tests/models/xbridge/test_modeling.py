@@ -64,7 +64,15 @@ def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
 
 
 def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.BY_ROW_LENGTHS", range(0))
     monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
+    model, processor = backbones.bridge()
+    assert_matches_reference(model, batch_of(processor), 1)
+
+
+@pytest.mark.parametrize("lengths", [range(0), range(10**4)], ids=["all rows at once", "row by row"])
+def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, lengths):
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.BY_ROW_LENGTHS", lengths)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 

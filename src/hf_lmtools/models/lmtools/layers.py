@@ -12,6 +12,8 @@ from ...nn.attention import matmul_attention, matmuls_are_faster
 from .configuration_lmtools import LMToolsConfig
 from .positions import rotate
 
+MIN_MATMUL_TOKENS = 32  # a CPU builds a kernel for each new length, which a smaller decoding step does not earn back
+
 
 class AttentionInputs(NamedTuple):
     """What all layers share. With no mask, a token sees all tokens, or all earlier ones if `is_causal`."""
@@ -51,7 +53,7 @@ class Attention(nn.Module):
             output = flex_attention(query, key, value, block_mask=shared.mask)
         elif self.config._attn_implementation == "eager":
             output, weights = matmul_attention(query, key, value, shared.mask, shared.is_causal)
-        elif matmuls_are_faster(key):
+        elif matmuls_are_faster(key) and hidden.shape[0] * hidden.shape[1] >= MIN_MATMUL_TOKENS:
             output, _ = matmul_attention(query, key, value, shared.mask, shared.is_causal)
         else:
             output = F.scaled_dot_product_attention(query, key, value, shared.mask, is_causal=shared.is_causal)

@@ -15,6 +15,7 @@ from .packing import Packing, Rows
 PACKED_ATTENTION = "packed_sdpa"
 PROBE_TOLERANCE = 5e-3
 MAX_FLASH_WIDTH = 256
+BY_ROW_LENGTHS = range(96, 1024)  # shorter rows are not worth a call each, and longer ones' scores take too much memory
 
 
 @torch.no_grad()
@@ -69,6 +70,8 @@ def packed_attention(
         key_packing = packing if memory_packing is None or module.is_causal else memory_packing
         if is_plain and _has_flash_kernel(query, value):
             return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
+        if is_plain and _is_faster_by_row(key, key_packing):
+            return _attention_by_row(query, key, value, packing, key_packing, kwargs.get("scaling")), None
         query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
         key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
         kwargs["is_causal"] = is_causal = key_packing.is_causal
@@ -89,6 +92,23 @@ def packed_attention(
     else:
         output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     return output if packing is None else packing.pack(output), None
+
+
+def _is_faster_by_row(key: Tensor, keys: Packing) -> bool:
+    return key.is_cpu and not torch.compiler.is_compiling() and keys.mask.shape[1] in BY_ROW_LENGTHS
+
+
+def _attention_by_row(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
+) -> Tensor:
+    """No padding is computed, and one row's scores stay in the CPU's cache, which a batch's do not."""
+    if keys.keys is not None:
+        key, value = key.index_select(2, keys.keys), value.index_select(2, keys.keys)
+    lengths = keys.key_starts.diff().tolist()
+    rows = zip(
+        query.split(queries.starts.diff().tolist(), 2), key.split(lengths, 2), value.split(lengths, 2), strict=True
+    )
+    return torch.cat([matmul_attention(*row, None, keys.is_causal, scaling)[0].transpose(1, 2) for row in rows], dim=1)
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
