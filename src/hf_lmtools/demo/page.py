@@ -14,8 +14,8 @@ from ..text.languages import language_name
 
 MAX_SCORED_CHARACTERS = 2000
 # From likely to surprising, by whole nats a token.
-SHADES = ["#dcfce7", "#dcfce7", "#ecfccb", "#fef9c3", "#fef08a", "#fed7aa", "#fdba74", "#fca5a5"]
-CSS = ".verbatim .message, .verbatim .token { white-space: pre-wrap }"
+SHADES = ["green", "green", "lime", "lime", "yellow", "yellow", "orange", "orange", "red"]
+CSS = ".verbatim .message .prose, .verbatim .token .text { white-space: pre-wrap }"
 Messages = list[dict[str, Any]]
 
 
@@ -53,7 +53,7 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
     with gr.Row():
         verbatim: dict[str, Any] = {"render_markdown": False, "latex_delimiters": [], "elem_classes": "verbatim"}
         panes = [
-            gr.Chatbot(label=label, buttons=[], height=340, **verbatim)
+            gr.Chatbot(label=label, buttons=[], height=380, **verbatim)
             for label in ("Your language", "The English in between")
         ]
     text = gr.Textbox(label="Message", max_lines=12, submit_btn="Send")
@@ -91,7 +91,7 @@ def _escaped(messages: Messages, field: str) -> Messages:
 
 def _likelihood_tab(model: Any, tokenizer: Any) -> None:
     text = gr.Textbox(label="Text", max_lines=12, max_length=MAX_SCORED_CHARACTERS, submit_btn="Score")
-    size = gr.Number(None, label="Block size", placeholder="the model's own", precision=0)
+    size = gr.Number(0, label="Block size", info="0 for the model's own", precision=0, minimum=0)
     blocks = gr.HighlightedText(label="Nats a token, block by block; lower is likelier", elem_classes="verbatim")
     total = gr.Textbox(label="The whole text", interactive=False)
 
