@@ -6,12 +6,11 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 
+from ..nn.hub_ready import UPLOAD_OPTIONS
 from .descriptions import card_for
 from .leaks import check_for_leaks, check_loadable_by_others, local_backbones, remove_local_names
 from .release import Release
 from .results import table_from_file, validation_tables
-
-UPLOAD_OPTIONS = ("private", "revision", "create_pr", "commit_message", "commit_description")
 
 
 def publish(model: Any, repo_id: str, *, token: str | bool | None = None, **options: Any) -> CommitInfo:

@@ -10,7 +10,7 @@ from .export import export_code, flat_name
 
 FORMAT_VERSION = 1
 HUB_OPTIONS = ("cache_dir", "token", "local_files_only", "force_download", "proxies")
-PUSH_OPTIONS = ("token", "private", "revision", "create_pr", "commit_message", "commit_description")
+UPLOAD_OPTIONS = ("private", "revision", "create_pr", "commit_message", "commit_description")
 
 
 def check_format(version: int) -> None:
@@ -46,7 +46,7 @@ class HubReady:
     def save_pretrained(self, save_directory: str | Path, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> Any:
         """As in Transformers, whose own upload would take the folder as it is, with any local paths in it."""
         repo_id = kwargs.pop("repo_id", Path(save_directory).name)
-        options = {name: kwargs.pop(name) for name in PUSH_OPTIONS if name in kwargs}
+        options = {name: kwargs.pop(name) for name in ("token", *UPLOAD_OPTIONS) if name in kwargs}
         files = super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
         if push_to_hub:
             self.push_to_hub(repo_id, **options)
