@@ -12,7 +12,7 @@ from hf_lmtools.models.xbridge.translators import Translator
 from hf_lmtools.nn.ragged import pad_ids
 from hf_lmtools.nn.replay import Replay
 from tests import reference
-from tests.models.lmtools.helpers import OBJECTIVES, make_model, random_ids
+from tests.models.lmtools.helpers import OBJECTIVES, POSITIONS, make_model, random_ids
 from tests.tiny import ENGLISH, GERMAN, LLMS, TRANSLATORS, batch_of, gradients, write_corpus
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -118,12 +118,24 @@ def test_compiled_layers_with_flex_attention_give_the_plain_gradients(objective)
     assert relative_error(*found) < 1e-3
 
 
-@pytest.mark.parametrize("objective", ["causal", "block_diffusion"])
-def test_a_small_model_generates_what_it_does_on_a_cpu(objective):
-    model, (ids, mask) = make_model(objective), pad_ids([random_ids(3), random_ids(6)], 0, left=True)
-    settings = {"max_new_tokens": 10, "do_sample": False} | ({} if objective == "causal" else {"order": "confidence"})
+@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize(("objective", "block"), [("causal", 4), ("block_diffusion", 4), ("block_diffusion", None)])
+@pytest.mark.parametrize("lengths", [(3, 6), (1, 2), (9, 1)])
+def test_a_small_model_generates_what_it_does_on_a_cpu(monkeypatch, captures, objective, block, positions, lengths):
+    monkeypatch.setattr("hf_lmtools.nn.steps.MAX_ROOM", 8)
+    model = make_model(objective, positions, block_size=block)
+    ids, mask = pad_ids([random_ids(length) for length in lengths], 0, left=True)
+    settings = {"max_new_tokens": 30, "do_sample": False} | ({} if objective == "causal" else {"order": "confidence"})
     expected = model.generate(ids, attention_mask=mask, **settings)
     assert torch.equal(model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), **settings).cpu(), expected)
+    assert captures
+
+
+def test_a_users_hook_sees_every_step():
+    model, calls = make_model().cuda(), []
+    model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
+    model.generate(random_ids(1, 3).cuda(), max_new_tokens=10)
+    assert len(calls) == 10
 
 
 def test_a_small_model_learns_with_default_settings(tmp_path):

@@ -9,6 +9,7 @@ walk, and so depends on none of its draws.
 import math
 
 import numpy as np
+import torch
 
 from . import bounds
 from .bounds import Floats
@@ -47,8 +48,10 @@ class KnownStates:
         return self.log_w[self.states.searchsorted(states)]
 
 
-def guided(size: int, budget: int, random: np.random.Generator) -> Asking[list[Tally]]:
-    known, model = KnownStates(size), TableModel(size)
+def guided(
+    size: int, budget: int, random: np.random.Generator, device: torch.device | str = "cpu"
+) -> Asking[list[Tally]]:
+    known, model = KnownStates(size), TableModel(size, torch.device(device))
     orders = random.random((max(MIN_PILOT_ORDERS, int(PILOT_SHARE * budget / size)), size)).argsort(1)
     log_w = yield from known.look_up((1 << orders).cumsum(1) - (1 << orders))
     elbo = bounds.elbo(np.take_along_axis(log_w, orders[..., None], -1).sum((1, 2)))

@@ -9,7 +9,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .bounds import Floats
 
@@ -57,13 +59,18 @@ def log_sum_by(group: Ints, values: Floats, groups: int) -> Floats:
         return largest + np.log(np.bincount(group, np.exp(values - largest[group]), groups))
 
 
-def log_mass_to_come(log_w: Floats) -> Floats:
+@functools.lru_cache(maxsize=16)
+def _levels_on(device: torch.device, size: int) -> list[list[Tensor]]:
+    return [[torch.as_tensor(each, device=device) for each in level] for level in levels(size)]
+
+
+def log_mass_to_come(log_w: Tensor) -> Floats:
     """For each state, the sum over the orders of its hidden positions of their probability, `(..., 2^n)`."""
     size = log_w.shape[-1]
-    mass = np.zeros((*log_w.shape[:-2], 2**size))
-    for level in reversed(levels(size)):
-        mass[..., level.states[:, 0]] = log_sum(log_w[..., level.states, level.hidden] + mass[..., level.children])
-    return mass
+    mass = log_w.new_zeros(*log_w.shape[:-2], 2**size)
+    for states, hidden, children in reversed(_levels_on(log_w.device, size)):
+        mass[..., states[:, 0]] = (log_w[..., states, hidden] + mass[..., children]).logsumexp(-1)
+    return mass.numpy(force=True)
 
 
 def exact_log_likelihood(log_w: Floats, steps: int | None = None) -> Floats:
@@ -71,7 +78,7 @@ def exact_log_likelihood(log_w: Floats, steps: int | None = None) -> Floats:
     log_w = np.asarray(log_w, dtype=np.float64)
     size = log_w.shape[-1]
     if steps is None:
-        return log_mass_to_come(log_w)[..., 0] - math.lgamma(size + 1)
+        return log_mass_to_come(torch.tensor(log_w))[..., 0] - math.lgamma(size + 1)
     most = min(steps, size)
     log_choices = np.array([math.log(math.comb(steps, used)) for used in range(1, most + 1)])
     by_steps_used = _log_mass_by_steps_used(log_w.reshape(-1, *log_w.shape[-2:]), most)

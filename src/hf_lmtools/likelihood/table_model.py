@@ -1,12 +1,14 @@
 """Predicts a block's whole table from the few states that are known, with a Gaussian process for each position.
 
 Two states count as alike for position `i` by the product, over the positions `j` in which they differ, of
-`exp(-relevance[i, j])`. Being a product over bits, this kernel reaches all `2^n` states in two matrix products.
+`exp(-relevance[i, j])`. Being a product over bits, this kernel reaches all `2^n` states in a few small matrix products.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..nn.ragged import pad_ids
 from .bounds import Floats
 from .lattice import Ints, shown_in
 
@@ -16,58 +18,56 @@ MEASURED_SHARE, EFFECT_POWER = 0.9, 0.75
 NOISE = 1e-3
 LEAST_FITTED = -50.0  # one impossible token would drag down the prediction for every state
 MAX_FITTED_STATES = 384  # a position: the fit takes cubic time
+BITS_AT_ONCE = 4
 
 
 class TableModel:
-    def __init__(self, size: int) -> None:
-        distance = (torch.arange(size)[:, None] - torch.arange(size)).abs().double()
-        self.prior = (FAR_RELEVANCE + NEAR_RELEVANCE / distance**2).fill_diagonal_(0)
-        self.size, self.relevance = size, self.prior
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size, self.device = size, torch.device("cpu") if device.type == "mps" else device  # it has no fp64
+        positions = torch.arange(size, dtype=torch.float64, device=self.device)
+        distance = (positions[:, None] - positions).abs()
+        self.relevance = self.prior = (FAR_RELEVANCE + NEAR_RELEVANCE / distance**2).fill_diagonal_(0)
 
-    def predict(self, states: Ints, log_w: Floats) -> Floats:
+    def predict(self, states: Ints, log_w: Floats) -> Tensor:
         """Returns `(2^n, n)`, with the known entries as they are. Each fit shows the next which positions matter."""
-        known, values = torch.from_numpy(states), torch.from_numpy(log_w)
-        hidden = torch.from_numpy(~shown_in(states, self.size))
-        fitted = self._fit(known, hidden, values.clamp(min=LEAST_FITTED))
-        self._measure_relevance(fitted, known, hidden)
-        table = fitted.T.numpy()
-        table[states] = log_w
-        return table
+        is_hidden = ~shown_in(states, self.size)
+        rows, is_row = pad_ids([_thinned(np.flatnonzero(column)) for column in is_hidden.T], 0)
+        known, values, hidden, rows, is_row = (
+            torch.as_tensor(each, device=self.device) for each in (states, log_w, is_hidden, rows, is_row)
+        )
+        table = self._fit(known[rows], values.T.gather(1, rows).clamp(min=LEAST_FITTED), is_row)
+        self._measure_relevance(table, known, hidden)
+        return table.T.index_copy_(0, known, values)
 
-    def _fit(self, states: Tensor, hidden: Tensor, log_w: Tensor) -> Tensor:
-        likeness = (-self.relevance).exp()
-        by_difference = _products_over_bits(likeness)
-        weights, means = torch.zeros_like(by_difference), torch.zeros(self.size, 1, dtype=torch.float64)
-        for position in range(self.size):
-            rows = hidden[:, position].nonzero()[:, 0]
-            rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), MAX_FITTED_STATES)).long()]
-            fitted, values = states[rows], log_w[rows, position, None]
-            gram = by_difference[position].take(fitted[:, None] ^ fitted)
-            gram.diagonal().add_(NOISE)
-            means[position] = values.mean()
-            weights[position, fitted] = torch.cholesky_solve(values - means[position], torch.linalg.cholesky(gram))[
-                :, 0
-            ]
-        low, high = (_kernel(part) for part in likeness.tensor_split(2, dim=1))
-        return (high @ weights.view(self.size, high.shape[1], -1) @ low).flatten(1).add_(means).clamp_(max=0)
+    def _fit(self, states: Tensor, log_w: Tensor, is_row: Tensor) -> Tensor:
+        """Takes each position's own states, padded: `(n, states)`."""
+        gram = _kernel(self.relevance, states).mul_(is_row[:, None]).mul_(is_row[..., None])
+        gram.diagonal(dim1=1, dim2=2).add_(NOISE)
+        means = (log_w * is_row).sum(1, keepdim=True) / is_row.sum(1, keepdim=True)
+        lower, weights = torch.linalg.cholesky(gram), ((log_w - means) * is_row)[..., None]
+        weights = torch.linalg.solve_triangular(lower, weights, upper=False)
+        weights = torch.linalg.solve_triangular(lower.mT, weights, upper=True)[..., 0]
+        table = weights.new_zeros(self.size, 2**self.size).scatter_add_(1, states, weights)
+        for part in self.relevance.split(BITS_AT_ONCE, dim=1):  # takes the lowest bits, and makes them the highest
+            numbers = torch.arange(2 ** part.shape[1], device=self.device).expand(self.size, -1)
+            table = _kernel(part, numbers) @ table.view(self.size, -1, numbers.shape[1]).mT
+        return table.flatten(1).add_(means).clamp_(max=0)
 
     def _measure_relevance(self, table: Tensor, states: Tensor, hidden: Tensor) -> None:
         """From how much showing `j` moves the prediction for `i`, at the known states."""
-        bits = 1 << torch.arange(self.size)
+        bits = 1 << torch.arange(self.size, device=self.device)
         change = table[:, states[:, None] | bits] - table[:, states[:, None] & ~bits]
         effect = (change.square() * hidden.T[..., None]).sum(1).pow(EFFECT_POWER).add(1e-12).fill_diagonal_(0)
         measured = effect * self.prior.sum(1, keepdim=True) / effect.sum(1, keepdim=True)
         self.relevance = self.prior.lerp(measured, MEASURED_SHARE)
 
 
-def _products_over_bits(factors: Tensor) -> Tensor:
-    """For each row of `factors` and each number, the product of the factors at that number's bits."""
-    products = factors.new_ones(len(factors), 1)
-    for factor in factors.T:
-        products = torch.cat([products, products * factor[:, None]], dim=1)
-    return products
+def _thinned(rows: Ints) -> Ints:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), MAX_FITTED_STATES)).astype(int)]
 
 
-def _kernel(likeness: Tensor) -> Tensor:
-    numbers = torch.arange(2 ** likeness.shape[1])
-    return _products_over_bits(likeness)[:, numbers[:, None] ^ numbers]
+def _kernel(relevance: Tensor, states: Tensor) -> Tensor:
+    """How alike each two of a position's `states` are for it, `(n, states, states)`."""
+    shown = (states[..., None] >> torch.arange(relevance.shape[1], device=states.device) & 1).double()
+    both_ways = torch.cat([shown, 1 - shown], dim=2)
+    return (both_ways * -relevance.repeat(1, 2)[:, None] @ (1 - both_ways).mT).exp_()

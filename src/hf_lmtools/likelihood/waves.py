@@ -7,6 +7,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from . import exact, guided, orders
 from .causal import token_answers
@@ -67,7 +68,7 @@ def score_parts(
         denoiser = subject.denoiser(subject.network.with_fixed_calls() if is_guided else subject.network)
         denoiser.prepare(wave.windows)
         log_psis = [None] * len(wave.parts) if surrogate is None else _causal_surrogates(surrogate, wave)
-        yield from _run(denoiser, list(_estimators(wave.parts, settings, log_psis)))
+        yield from _run(denoiser, list(_estimators(wave.parts, settings, log_psis, subject.network.device)))
 
 
 def _waves(
@@ -101,7 +102,7 @@ def _waves(
 
 
 def _estimators(
-    parts: list[Part], settings: Settings, log_psis: Sequence[float | None]
+    parts: list[Part], settings: Settings, log_psis: Sequence[float | None], device: torch.device
 ) -> Iterator[tuple[list[Part], Asking[list[Tally]]]]:
     steps, budget, together = settings.steps, settings.budget, defaultdict(list)
     for part, log_psi in zip(parts, log_psis, strict=True):
@@ -112,7 +113,7 @@ def _estimators(
         # Each block has its own random numbers, so that neither batches nor processes change them.
         random = np.random.default_rng([settings.seed, part.text, part.block.first])
         if name == "guided":
-            yield [part], guided.guided(size, budget, random)
+            yield [part], guided.guided(size, budget, random, device)
         elif name == "leave_one_out":
             yield [part], orders.leave_one_out(size, steps, budget, random)
         elif name == "paper":

@@ -1,7 +1,6 @@
 """Cross-entropy over a large vocabulary that never holds more than one chunk of logits."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -42,33 +41,42 @@ def chunked_cross_entropy(
     """
     chunk_rows = chunk_rows or (CPU_CHUNK_ROWS if hidden.is_cpu else GPU_CHUNK_ROWS)
     weights = torch.ones_like(targets, dtype=torch.float32) if weights is None else weights
-    chunk_loss = compiled(_chunk_loss) if compile else _chunk_loss
-    chunks = zip(targets.split(chunk_rows), weights.split(chunk_rows), strict=True)
-    losses = [partial(chunk_loss, head, *chunk) for chunk in chunks]
-
+    chunks = list(zip(*(rows.split(chunk_rows) for rows in (hidden, targets, weights)), strict=True))
     trained = [parameter for parameter in head_parameters if parameter.requires_grad]
     if torch.is_grad_enabled() and (hidden.requires_grad or trained):
-        return _GradientInForward.apply(losses, chunk_rows, hidden, *trained)
-    return torch.stack([loss(states) for loss, states in zip(losses, hidden.split(chunk_rows), strict=True)]).sum()
+        differentiate = compiled(_slope_and_loss) if compile else _slope_and_loss
+        return _GradientInForward.apply(head, differentiate, chunks, hidden, *trained)
+    loss = compiled(_loss) if compile else _loss
+    return torch.stack([loss(head(states), *wanted) for states, *wanted in chunks]).sum()
 
 
-def _chunk_loss(head: Head, targets: Tensor, weights: Tensor, hidden: Tensor) -> Tensor:
-    return (F.cross_entropy(head(hidden).float(), targets, reduction="none") * weights).sum()
+def _loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    return (F.cross_entropy(logits.float(), targets, reduction="none") * weights).sum()
+
+
+def _slope_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Compiled, one kernel makes both, and meets each row of logits for the second time in the cache."""
+    return torch.func.grad_and_value(_loss)(logits, targets, weights)
 
 
 class _GradientInForward(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so that they are neither stored nor computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, chunk_losses: list[Head], chunk_rows: int, hidden: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, head: Head, differentiate: Any, chunks: list[tuple[Tensor, ...]], hidden: Tensor, *parameters: Tensor
+    ) -> Tensor:
         losses, hidden_gradients = [], []
         totals = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in parameters]
-        for chunk_loss, states in zip(chunk_losses, hidden.split(chunk_rows), strict=True):
+        for states, *wanted in chunks:
             with torch.enable_grad():
-                states = states.detach().requires_grad_()
-                loss = chunk_loss(states)
-            state_gradient, *gradients = torch.autograd.grad(loss, [states, *parameters], materialize_grads=True)
-            losses.append(loss.detach())
+                logits = head(states := states.detach().requires_grad_())
+            slope, loss = differentiate(logits.detach(), *wanted)
+            state_gradient, *gradients = torch.autograd.grad(
+                logits, [states, *parameters], slope, materialize_grads=True
+            )
+            del logits, slope  # before the next chunk's are made
+            losses.append(loss)
             hidden_gradients.append(state_gradient)
             for total, gradient in zip(totals, gradients, strict=True):
                 total += gradient
@@ -77,4 +85,4 @@ class _GradientInForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
+        return None, None, None, *(gradient * upstream for gradient in ctx.saved_tensors)

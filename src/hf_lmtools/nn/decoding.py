@@ -49,7 +49,8 @@ class ShrinkingDecoding(ABC):
         **model_inputs: Any,
     ) -> Tensor:
         running = torch.arange(len(input_ids), device=input_ids.device)
-        padding = torch.full_like(running, generation_config.pad_token_id or 0)
+        pad = generation_config._pad_token_tensor  # an end token, if no other is named
+        padding = torch.full_like(running, 0 if pad is None else int(pad))
         self.lengths, is_writing = torch.zeros_like(running), torch.ones_like(running, dtype=torch.bool)
         logits = self.start(model, input_ids, model_inputs)
         while True:

@@ -20,6 +20,11 @@ def is_quantised(model: nn.Module) -> bool:
     return getattr(model, "is_quantized", False)
 
 
+def is_on_one_device(model: nn.Module) -> bool:
+    """And in plain tensors, so that its layers can be compiled and replayed as CUDA graphs."""
+    return not (is_spread(model) or is_sharded(model) or is_quantised(model))
+
+
 def execution_device(layer: nn.Module) -> torch.device:
     """Where a layer computes, which is not where an offloaded one's weights are."""
     device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)

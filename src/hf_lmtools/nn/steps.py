@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Cache, DynamicLayer
 
-from .replay import Replay
+from .replay import Replay, can_replay
 
 # Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
 MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS = 16, 256, 8192
@@ -26,6 +26,9 @@ class SlotLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return self.keys.index_copy_(2, self.cursor, key_states), self.values.index_copy_(2, self.cursor, value_states)
 
+    def add_room(self, slots: int) -> None:
+        self.keys, self.values = (F.pad(states, (0, 0, 0, slots)) for states in (self.keys, self.values))
+
     def get_seq_length(self, *args: Any) -> int:
         return self.length
 
@@ -37,11 +40,11 @@ class Steps:
         forward: takes the token and which of the cache's slots each row sees, `(rows, slots)`, the token's included.
         cache: holds the prompts. Its layers are replaced.
         visible: which of its slots each row sees.
-        on_one_device: whether all of the model is where the token is.
+        model: what `forward` runs.
     """
 
-    def __init__(self, forward: Callable[[Tensor, Tensor], Any], cache: Cache, visible: Tensor, on_one_device: bool):
-        self.forward, self.visible, self.on_one_device = forward, visible, on_one_device
+    def __init__(self, forward: Callable[[Tensor, Tensor], Any], cache: Cache, visible: Tensor, model: nn.Module):
+        self.forward, self.visible, self.replays = forward, visible, visible.is_cuda and can_replay(model)
         self.length = visible.shape[1]
         self.cursor = torch.tensor([self.length], device=visible.device)
         cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
@@ -52,7 +55,7 @@ class Steps:
     def __call__(self, token: Tensor) -> Any:
         if self.length == self.visible.shape[1]:
             self._make_room()
-        self.replay = self.replay or Replay(self._step, self.on_one_device)
+        self.replay = self.replay or Replay(self._step, self.replays)
         output = self.replay(token)
         self.length += 1
         for layer in self.layers:
@@ -75,4 +78,4 @@ class Steps:
         room += -(self.length + room) % SLOT_MULTIPLE
         self.visible, self.replay = F.pad(self.visible, (0, room)), None
         for layer in self.layers:
-            layer.keys, layer.values = (F.pad(states, (0, 0, 0, room)) for states in (layer.keys, layer.values))
+            layer.add_room(room)

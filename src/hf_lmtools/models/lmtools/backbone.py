@@ -124,7 +124,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if use_cache and cache is None and self.config.attention_block_size:
             cache = DynamicCache(config=self.config)
         is_one_document = attention_mask is None and position_ids is None
-        places = places or locate(embeds, attention_mask, position_ids, _cached_length(cache))
+        places = places or self.locate(embeds, attention_mask, position_ids, cache)
 
         trains = self.training and cache is None
         self.compiling.add_work(trains * self.training_flops(places.position.numel()))
@@ -142,6 +142,15 @@ class LMToolsModel(LMToolsPreTrainedModel):
                 hidden = run(layer, hidden, shared, cache)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden).to(hidden.dtype), cache=cache)
 
+    def locate(
+        self, tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None = None
+    ) -> Places:
+        """Where the tokens stand. Refuses a position that the model has not learned."""
+        places = locate(tokens, attention_mask, position_ids, _cached_length(cache))
+        if self.config.position_embedding_type == "learned":
+            check_learned_positions(int(places.position.max()) + 1, self.config.max_position_embeddings)
+        return places
+
     def training_flops(self, tokens: int) -> float:
         """Of the matrix products in a forward and a backward pass, the head's included and attention's not."""
         config = self.config
@@ -158,7 +167,6 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if config.position_embedding_type == "sinusoidal":
             hidden = hidden + sinusoidal_positions(positions, config.hidden_size, hidden.dtype)
         elif config.position_embedding_type == "learned":
-            check_learned_positions(int(positions.max()) + 1, config.max_position_embeddings)
             hidden = hidden + self.embed_positions(positions) * scale
         elif config.objective != "causal":
             # Rotations tell only distances, so in a text that is all masks every position would predict the same.

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from .positions import check_learned_positions
+from .decoding import BlockReader
 
 ORDERS = ("random", "confidence")
 
@@ -120,8 +120,6 @@ class BlockSampling:
         is_real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         input_ids, is_real = (rows.repeat_interleave(num_return_sequences, dim=0) for rows in (input_ids, is_real))
         canvas = Canvas.of(input_ids, is_real, max_new_tokens, self.config.block_size, self.config.mask_token_id)
-        if self.config.position_embedding_type == "learned":
-            check_learned_positions(int(canvas.is_real.sum(1).max()), self.config.max_position_embeddings)
 
         warpers = {TemperatureLogitsWarper: float(temperature), TopKLogitsWarper: top_k, TopPLogitsWarper: top_p}
         chosen = (warper(value) for warper, value in warpers.items() if do_sample and value is not None)
@@ -140,7 +138,7 @@ class BlockSampling:
     def _fill(self, canvas: Canvas, unmasking: Unmasking, ends: Tensor, use_cache: bool) -> None:
         width = canvas.ids.shape[1]
         size = self.config.block_size or max(width, 1)
-        cache = DynamicCache(config=self.config) if use_cache else None
+        reader = BlockReader(self.model, canvas.ids, canvas.is_real, size, use_cache)
         for start in range(0, width, size):
             stop = start + size
             block = canvas.ids[:, start:stop]
@@ -148,10 +146,5 @@ class BlockSampling:
             hidden = (block == self.config.mask_token_id) & canvas.is_real[:, start:stop] & ~has_ended
             schedule = unmasking.schedule(hidden).where(hidden, -1)
             for step in schedule[hidden].unique().tolist():
-                # A block's first step also puts the finished blocks before it into the cache.
-                unread = canvas.ids[:, 0 if cache is None else cache.get_seq_length() : stop]
-                states = self.model(unread, canvas.is_real[:, :stop], cache=cache, use_cache=False).last_hidden_state
-                if cache is not None:
-                    cache.crop(-size)
-                places, tokens = unmasking.reveal(self.lm_head, states[:, -size:], hidden, schedule == step)
+                places, tokens = unmasking.reveal(self.lm_head, reader.states(start), hidden, schedule == step)
                 block[places], hidden = tokens, hidden & ~places

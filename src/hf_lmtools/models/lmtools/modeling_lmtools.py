@@ -14,6 +14,7 @@ from transformers.utils import can_return_tuple
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
 from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
 from .configuration_lmtools import LMToolsConfig
+from .decoding import CausalDecoding
 from .generation_lmtools import BlockSampling
 from .heads import Head
 from .masks import Places, locate
@@ -103,7 +104,7 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
                 self._check_outside_loss(input_ids)
             output = self.model(**inputs)
         else:
-            places = locate(labels, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
+            places = self.model.locate(labels, attention_mask, position_ids, cache)
             labels = self._targets(labels.where(places.is_real, IGNORE_INDEX), places)
             inputs |= {"places": places, "use_cache": bool(use_cache)}
             output, targets, weights = self._score(inputs, labels, places)
@@ -170,6 +171,11 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
     def _targets(self, labels: Tensor, places: Places) -> Tensor:
         continues = places.document[:, 1:] == places.document[:, :-1]
         return F.pad(labels[:, 1:].where(continues, IGNORE_INDEX), (0, 1), value=IGNORE_INDEX)
+
+    def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
+        """The loop that `generate` calls for greedy search and sampling."""
+        loop = CausalDecoding() if CausalDecoding.suits(self, **arguments) else GenerationMixin._sample
+        return loop(self, input_ids, **arguments)
 
 
 class LMToolsForMaskedLM(LMToolsWithHead):

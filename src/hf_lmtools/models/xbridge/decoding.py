@@ -9,7 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 from ...nn.attention import additive_mask
 from ...nn.decoding import ShrinkingDecoding
 from ...nn.steps import Steps
-from .llm import LLMRunner, body_of, is_on_one_device
+from .llm import LLMRunner, body_of
 from .packing import Packing, Rows, unread_mask
 from .stacks import with_stack
 
@@ -48,7 +48,7 @@ class LLMDecoding(ShrinkingDecoding):
                 )
             return output.logits[:, -1], states[0][:, -1]
 
-        self.cache, self.steps = cache, Steps(forward, cache, visible, is_on_one_device(model))
+        self.cache, self.steps = cache, Steps(forward, cache, visible, model)
         return self._advance(self.embeds[prompts, visible.sum(1)][:, None], running)
 
     def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class StackDecoding(TranslatorDecoding):
             return hidden
 
         visible = torch.ones_like(input_ids, dtype=torch.bool)
-        self.steps = Steps(forward, self.cache.self_attention_cache, visible, is_on_one_device(model))
+        self.steps = Steps(forward, self.cache.self_attention_cache, visible, model)
         self.model: nn.Module = with_stack(model, "model.decoder.layers", self.steps)
         return logits
 

@@ -14,7 +14,7 @@ from transformers import Cache, PreTrainedModel
 
 from ...nn.compiling import Compiling, compiled
 from ...nn.cross_entropy import chunked_cross_entropy
-from ...nn.placement import execution_device, is_quantised, is_sharded, is_spread
+from ...nn.placement import execution_device, is_on_one_device, is_spread
 from ...nn.recomputing import recomputed
 from ...nn.views import with_forward, with_module
 from .attention import can_pack, enable_packing
@@ -134,11 +134,6 @@ def _call_on_own_cache(index: int, layer: nn.Module, *args: Any, **kwargs: Any) 
     """Given its own part of the cache, a layer has no use for its number, and one graph serves all layers."""
     args, kwargs = tree_map_only(Cache, lambda cache: cache.layers[index], (args, kwargs))
     return compiled(_call_layer, dynamic=True)(layer, *args, **kwargs)
-
-
-def is_on_one_device(model: PreTrainedModel) -> bool:
-    """And in plain tensors, so that its layers can be compiled and replayed as CUDA graphs."""
-    return not (is_spread(model) or is_sharded(model) or is_quantised(model))
 
 
 def body_of(llm: PreTrainedModel) -> nn.Module:
