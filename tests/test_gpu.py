@@ -99,6 +99,18 @@ def test_threads_generate_at_once_and_memory_does_not_grow(backbones):
         assert list(threads.map(answer, GERMAN)) == expected
 
 
+def test_default_batches_grow_with_the_free_memory_and_give_the_same_answers(backbones, monkeypatch):
+    model, processor = backbones.bridge()
+    pipe, sizes = pipeline("xbridge", model=model.cuda(), processor=processor), set()
+    model.llm.lm_head.register_forward_hook(lambda module, inputs, logits: sizes.add(len(logits)))
+    options = {"src_lang": "de", "tgt_lang": "fr", "route": "mappings", "task": "answer", "max_new_tokens": 4}
+    answers = pipe(GERMAN * 80, **options)
+    assert max(sizes) == 512
+    sizes.clear()
+    monkeypatch.setattr("hf_lmtools.nn.batch_sizes.FREE_MEMORY_SHARE", 1e-6)
+    assert pipe(GERMAN * 80, **options) == answers and max(sizes) == 32
+
+
 def test_a_bridge_trains_and_answers_with_default_settings(backbones, tmp_path):
     phase, folder = Phase(batch_size=4, max_steps=4, state_passes=2), str(tmp_path / "out")
     brief = {"stage1": phase, "stage1_decoder": phase, "warm_start": WarmStart(encoder_steps=3, decoder_steps=3)}

@@ -1,16 +1,13 @@
 """Times the package beside its baselines: at the papers' sizes on a GPU, and at small ones on a CPU.
 
-All suites but `interfaces` use random weights and download nothing.
+It uses random weights and downloads nothing.
 """
 
 import argparse
 import contextlib
 import json
-import multiprocessing
 import re
 import sys
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import interfaces
@@ -20,19 +17,10 @@ import torch
 import xbridge
 from limits import Limits
 from tabulate import tabulate
-from timing import ON_GPU, Case, Measurement, free_memory
+from timing import ON_GPU, Case, Measurement, apart
 
 SUITES = {"lm": small_models, "xbridge": xbridge, "likelihood": likelihood, "interfaces": interfaces}
 Runs = tuple[Measurement, Measurement | None]
-
-
-def apart(job: Callable[[], Any]) -> Any:
-    """On a CPU, in a process of its own, so that its memory is its own."""
-    free_memory()
-    if ON_GPU:
-        return job()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(job).result()
 
 
 def row_of(case: Case, runs: dict[str, Runs], limits: Limits) -> dict[str, Any]:
@@ -45,7 +33,7 @@ def row_of(case: Case, runs: dict[str, Runs], limits: Limits) -> dict[str, Any]:
         "ratio": baseline and full.rate / baseline.rate,
         "ratio at a tenth": tenth and baseline_tenth and tenth.rate / baseline_tenth.rate,
         "peak GiB": full.peak_gib,
-        "share of limit": limits.seconds(full.work) / full.seconds or None,
+        "share of limit": limits.seconds(runs.get(case.work_of, runs[case.name])[0].work) / full.seconds or None,
         "time at 10x": tenth and full.seconds / tenth.seconds,
         "memory at 10x": tenth and full.peak_gib / tenth.peak_gib,
         "warm-up seconds": full.warm_up_seconds,
@@ -58,12 +46,16 @@ def main() -> None:
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--only", default="", help="a regular expression for the cases to run, with their baselines")
     parser.add_argument("--repeats", type=int, default=1, help="runs of each case, taken in turn; the fastest counts")
-    parser.add_argument("--bridge", help="for interfaces: a trained bridge with NLLB's architecture")
-    parser.add_argument("--data", help="for interfaces: parallel text in English, German and French")
+    parser.add_argument(
+        "--bridge", help="for interfaces: a trained bridge with NLLB's architecture, in place of a random one"
+    )
+    parser.add_argument(
+        "--data", help="with --bridge: aligned files in English, German and French, by their common start"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    if "interfaces" in args.suites and not (args.bridge and args.data):
-        parser.error("the suite interfaces needs --bridge and --data")
+    if bool(args.bridge) != bool(args.data):
+        parser.error("--bridge and --data go together")
 
     cases = [case for suite in args.suites for case in SUITES[suite].cases(args)]
     wanted = {name for case in cases if re.search(args.only, case.name) for name in (case.name, case.baseline)}

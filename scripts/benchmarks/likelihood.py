@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from limits import Work, weights_in
+from limits import Work, head_of, weights_in
 from small_models import VOCAB, gpt2, ours
 from timing import DEVICE, ON_GPU, Case, Measurement, timed
 from transformers import DistilBertConfig, DistilBertForMaskedLM, DynamicCache
@@ -72,7 +72,7 @@ def package(model: Any, rows: torch.Tensor, **options: Any) -> None:
 
 def needed_work(model: Any, length: int) -> Work:
     """For a token of the text. A state reads its window, or its block alone over a cache, and scores what is masked."""
-    body, head = weights_in(model), model.get_output_embeddings().weight.numel()
+    body, head = weights_in(model), head_of(model)
     if model.can_generate() and getattr(model.config, "objective", "causal") == "causal":
         return Work(2 * (body + head), DTYPE)
     block = getattr(model.config, "attention_block_size", None)

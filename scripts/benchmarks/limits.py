@@ -4,6 +4,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,6 +31,10 @@ def weights_in(model: nn.Module) -> int:
     return sum(layer.weight.numel() for layer in layers)
 
 
+def head_of(model: Any) -> int:
+    return model.get_output_embeddings().weight.numel()
+
+
 def decoding(weights: int, rows: int, steps: int, dtype: torch.dtype) -> Work:
     return Work(2 * weights * rows, dtype, weights * dtype.itemsize).times(steps)
 
@@ -42,7 +47,7 @@ class Limits:
     @classmethod
     def measure(cls) -> "Limits":
         device, rates = default_device(), {}
-        size = 8192 if device.type == "cuda" else 1536
+        size = 16_384 if device.type == "cuda" else 1536
 
         def best(operation: Callable[[], torch.Tensor]) -> float:
             """Over two seconds, since a shared machine has slow spells."""

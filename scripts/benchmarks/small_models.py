@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from limits import Work, decoding, weights_in
-from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
+from stand_ins import words
+from timing import DEVICE, ON_GPU, Case, Measurement, run_command, timed, timed_training
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments
@@ -16,6 +18,7 @@ from hf_lmtools.nn.precision import fast_dtype
 
 VOCAB, WIDTH, DEPTH, ROWS, LENGTH = (50_257, 768, 12, 32, 1024) if ON_GPU else (10_000, 256, 4, 16, 256)
 WARM_UP_STEPS, STEPS = (5, 25) if ON_GPU else (2, 10)
+SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": WIDTH // 64}
 BLOCK, NEW_TOKENS = 16, 128
 
 
@@ -26,8 +29,9 @@ def gpt2() -> GPT2LMHeadModel:
 
 
 def ours(objective: str = "causal", block_size: int = BLOCK) -> Any:
-    shape = {"vocab_size": VOCAB, "hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": WIDTH // 64}
-    return model_for(LMToolsConfig(**shape, objective=objective, mask_token_id=0, block_size=block_size))
+    return model_for(
+        LMToolsConfig(**SHAPE, vocab_size=VOCAB, objective=objective, mask_token_id=0, block_size=block_size)
+    )
 
 
 def rows(packed: bool) -> list[dict[str, torch.Tensor]]:
@@ -51,23 +55,41 @@ def flops_a_token(model: Any) -> float:
 def train(make_model: Any, stock: bool = False, packed: bool = False, **options: Any) -> Measurement:
     model, tokens = make_model(), STEPS * ROWS * LENGTH
 
-    def make_trainer(shared: dict[str, Any]) -> Trainer:
+    def run(shared: dict[str, Any]) -> None:
         shared |= {"per_device_train_batch_size": ROWS, **options}
         if not isinstance(model, GPT2LMHeadModel):
             model.model.compiling.enabled = ON_GPU  # as in any run of a few minutes
         if stock:
-            return Trainer(model, TrainingArguments(**shared, bf16=fast_dtype() == torch.bfloat16), None, rows(packed))
-        return LMTrainer(model, LMTrainingArguments(**shared), None, rows(packed))
+            Trainer(model, TrainingArguments(**shared, bf16=fast_dtype() == torch.bfloat16), None, rows(packed)).train()
+        else:
+            LMTrainer(model, LMTrainingArguments(**shared), None, rows(packed)).train()
 
-    watch = timed_training(make_trainer, WARM_UP_STEPS, STEPS)
+    watch = timed_training(run, WARM_UP_STEPS, STEPS)
     return watch.measurement(tokens, "tokens", Work(3 * flops_a_token(model) * tokens, fast_dtype()))
+
+
+def train_by_command() -> Measurement:
+    """Its steps alone, on documents of 300 words on average; reading them is part of the warm-up."""
+    random, vocabulary = np.random.default_rng(0), np.array(words(VOCAB))
+
+    def run(shared: dict[str, Any]) -> None:
+        folder, steps = Path(shared.pop("output_dir")), shared.pop("max_steps")
+        lengths = random.geometric(1 / 300, steps * ROWS * LENGTH // 300)
+        (folder / "text.txt").write_text("\n".join(" ".join(random.choice(vocabulary, length)) for length in lengths))
+        flags = {"data": folder / "text.txt", "output_dir": folder / "out", "max_steps": steps, "model": SHAPE}
+        flags |= {"tokenizer": "word", "vocab_size": VOCAB, "sequence_length": LENGTH, "batch_size": ROWS}
+        run_command("train", "lm", **flags, training=shared | {"compile_layers": ON_GPU})
+
+    watch = timed_training(run, WARM_UP_STEPS, STEPS)
+    return watch.measurement(STEPS * ROWS * LENGTH, "tokens")
 
 
 def generate(make_model: Any, batch: int, **settings: Any) -> Measurement:
     model = make_model().to(DEVICE, fast_dtype()).eval()
     prompts = torch.randint(1, VOCAB, (batch, BLOCK), device=DEVICE)
     settings |= {"attention_mask": torch.ones_like(prompts), "do_sample": False, "pad_token_id": 1}
-    watch = timed(*(partial(model.generate, prompts, max_new_tokens=n, **settings) for n in (BLOCK, NEW_TOKENS)))
+    write = partial(model.generate, prompts, max_new_tokens=NEW_TOKENS, **settings)
+    watch = timed(write, write)
     steps, width = (NEW_TOKENS // BLOCK * settings["steps"], BLOCK) if "steps" in settings else (NEW_TOKENS, 1)
     work = decoding(weights_in(model) + VOCAB * WIDTH, batch * width, steps, fast_dtype())
     return watch.measurement(batch * NEW_TOKENS, "tokens", work)
@@ -79,7 +101,8 @@ def cases(args: Any) -> Iterator[Case]:
         yield Case(f"{baseline} with torch_compile", partial(train, gpt2, stock=True, torch_compile=True), baseline)
     yield Case("train causal, Trainer", partial(train, ours, stock=True), baseline)
     yield Case("train causal, LMTrainer", partial(train, ours), baseline)
-    yield Case("train causal, LMTrainer, packed", partial(train, ours, packed=True), baseline)
+    yield Case(packed := "train causal, LMTrainer, packed", partial(train, ours, packed=True), baseline)
+    yield Case("train causal, command", train_by_command, packed, work_of=packed)
     yield Case("train masked, LMTrainer", partial(train, partial(ours, "masked")), baseline)
     yield Case("train block diffusion, LMTrainer", partial(train, partial(ours, "block_diffusion")), baseline)
     writers = {"GPT-2": partial(generate, gpt2), "causal": partial(generate, ours)}

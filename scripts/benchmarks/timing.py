@@ -1,20 +1,28 @@
 """Cases, and clocks that wait for the device."""
 
+import contextlib
 import gc
+import io
+import json
+import multiprocessing
 import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from limits import Work
 from torch._dynamo.utils import counters
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback, trainer
 
 from hf_lmtools.nn.precision import default_device
+from hf_lmtools_command import main
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
@@ -25,7 +33,7 @@ class Measurement:
     rate: float
     unit: str
     seconds: float
-    peak_gib: float
+    peak_gib: float | None
     """On a GPU, allocated during the timed part; on a CPU, the most that the case's process ever held."""
     warm_up_seconds: float
     """Of the untimed first calls, which do any compiling."""
@@ -43,6 +51,8 @@ class Case:
     """The name of an earlier case."""
     tenth: Run | None = None
     """The same job at a tenth of the size."""
+    work_of: str | None = None
+    """The case that counts this job's needed work, if this one cannot."""
 
 
 def now() -> float:
@@ -51,10 +61,14 @@ def now() -> float:
     return time.perf_counter()
 
 
-def free_memory() -> None:
+def apart(job: Callable[[], Any]) -> Any:
+    """On a CPU, in a process of its own, so that its memory is its own."""
     gc.collect()
     if ON_GPU:
         torch.cuda.empty_cache()
+        return job()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(job).result()
 
 
 class Stopwatch:
@@ -68,11 +82,12 @@ class Stopwatch:
 
     def stop(self) -> None:
         self.seconds = now() - self.started
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self.peak_gib = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 2**30
 
     def measurement(self, items: float, unit: str, *work: Work) -> Measurement:
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        peak = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 2**30
-        return Measurement(items / self.seconds, f"{unit}/s", self.seconds, peak, self.started - self.created, work)
+        warm_up = self.started - self.created
+        return Measurement(items / self.seconds, f"{unit}/s", self.seconds, self.peak_gib, warm_up, work)
 
 
 def timed(warm_up: Callable[[], object], work: Callable[[], object]) -> Stopwatch:
@@ -86,8 +101,8 @@ def timed(warm_up: Callable[[], object], work: Callable[[], object]) -> Stopwatc
     return watch
 
 
-def timed_training(make_trainer: Callable[[dict[str, Any]], Trainer], warm_up_steps: int, steps: int) -> Stopwatch:
-    """Times the last `steps` of a run. `make_trainer` gets the training arguments that all runs share."""
+def timed_training(run: Callable[[dict[str, Any]], object], warm_up_steps: int, steps: int) -> Stopwatch:
+    """Times the last `steps` of the Trainer in `run`, which gets the training arguments that all runs share."""
     watch = Stopwatch()
 
     class Clock(TrainerCallback):
@@ -97,9 +112,15 @@ def timed_training(make_trainer: Callable[[dict[str, Any]], Trainer], warm_up_st
             elif state.global_step == state.max_steps:
                 watch.stop()
 
-    with tempfile.TemporaryDirectory() as folder:
+    callbacks = mock.patch.object(trainer, "DEFAULT_CALLBACKS", [Clock, *trainer.DEFAULT_CALLBACKS])
+    with tempfile.TemporaryDirectory() as folder, callbacks:
         shared = {"output_dir": folder, "max_steps": warm_up_steps + steps, "use_cpu": not ON_GPU}
-        trainer = make_trainer(shared | {"save_strategy": "no", "report_to": "none", "disable_tqdm": True})
-        trainer.add_callback(Clock())
-        trainer.train()
+        run(shared | {"save_strategy": "no", "report_to": "none", "disable_tqdm": True})
     return watch
+
+
+def run_command(*words: str, **flags: Any) -> None:
+    """In this process, so that the import is timed only once, in a case of its own."""
+    values = (value if isinstance(value, str | Path) else json.dumps(value) for value in flags.values())
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
+        assert main([*words, *(f"--{name}={value}" for name, value in zip(flags, values, strict=True))]) == 0

@@ -1,4 +1,4 @@
-"""Training and generating with a bridge: Llama-3-8B's and NLLB-1.3B's shapes on a GPU, small ones on a CPU."""
+"""Training and generating with a bridge, on ready batches of ids."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import padded_bridge
 import torch
-from limits import Work, decoding, weights_in
+from limits import Work, decoding, head_of, weights_in
+from stand_ins import TRANSLATOR, backbones
 from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, LlamaConfig, M2M100Config
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeTrainer, XBridgeTrainingArguments
-from hf_lmtools.models.xbridge.packing import SOURCE_SLOT
+from hf_lmtools.models.xbridge.packing import SOURCE_SLOT, Packing, Rows
 from hf_lmtools.models.xbridge.stages import STAGES
 from hf_lmtools.nn.precision import fast_dtype
 from hf_lmtools.nn.ragged import pad_ids
@@ -22,25 +22,14 @@ from hf_lmtools.nn.ragged import pad_ids
 # Median tokens of source, prompt and answer, and the sigma of a row's log-normal size.
 WORKLOADS = {"sentences": (24, 0, 20, 0.6), "problems": (70, 110, 160, 0.35)}
 NEW_TOKENS, STEPS = (128, 8) if ON_GPU else (64, 2)
-LLM = (128_256, 4096, 14_336, 32, 32, 8) if ON_GPU else (49_152, 576, 1536, 30, 9, 3)
-TRANSLATOR = (256_206, 1024, 8192, 24, 16) if ON_GPU else (8000, 256, 1024, 3, 4)
 
 Batch = dict[str, torch.Tensor]
 
 
 @functools.cache
 def bridge() -> Any:
-    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    shape = dict(zip((*names, "num_key_value_heads"), LLM, strict=True))
-    llm = LlamaConfig(**shape, max_position_embeddings=8192, eos_token_id=None)
-    vocabulary, width, *sizes = TRANSLATOR
-    stack = dict(zip(("ffn_dim", "layers", "attention_heads"), sizes, strict=True))
-    stacks = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in stack.items()}
-    translator = M2M100Config(vocab_size=vocabulary, d_model=width, **stacks)
     with DEVICE:
-        llm = AutoModelForCausalLM.from_config(llm, dtype=fast_dtype())
-        translator = AutoModelForSeq2SeqLM.from_config(translator, dtype=fast_dtype())
-        return XBridgeForConditionalGeneration.from_backbones(translator, llm).to(DEVICE)
+        return XBridgeForConditionalGeneration.from_backbones(**backbones()).to(DEVICE)
 
 
 def draw_lengths(count: int, workload: str) -> list[list[int]]:
@@ -86,9 +75,9 @@ def prepared(stage: int, compile: bool) -> Any:
     return bridge().set_stage(stage)
 
 
-def training_work(stage: int, batches: list[Batch], epochs: int = 1) -> Work:
+def training_work(model: Any, batches: list[Batch], epochs: int = 1) -> Work:
     """A frozen part costs one pass, or two if gradients go through it, and a trained one three."""
-    model, trains = bridge(), STAGES[stage]
+    trains = STAGES[model.config.stage]
     source, prompt, english = (
         sum(int(batch[f"{name}attention_mask"].sum()) for batch in batches) for name in ("", "prompt_", "english_")
     )
@@ -96,10 +85,10 @@ def training_work(stage: int, batches: list[Batch], epochs: int = 1) -> Work:
     encoder, decoder = map(weights_in, (model.translator.get_encoder(), model.translator.get_decoder()))
     products = source * encoder + (prompt + answer) * weights_in(model.llm) * (1 + trains.encoder_side)
     if trains.encoder_side:
-        products += 3 * source * weights_in(model.encoder_mapping) + 2 * answer * LLM[0] * LLM[1]
+        products += 3 * source * weights_in(model.encoder_mapping) + 2 * answer * head_of(model.llm)
     if trains.decoder_side:
         trained = 3 * answer * weights_in(model.decoder_mapping) + target * weights_in(model.cross_attention)
-        products += epochs * (trained + english * encoder + 2 * target * (decoder + TRANSLATOR[0] * TRANSLATOR[1]))
+        products += epochs * (trained + english * encoder + 2 * target * (decoder + head_of(model.translator)))
     return Work(2 * products, fast_dtype())
 
 
@@ -118,18 +107,18 @@ def train(
             optimizer.zero_grad()
 
     watch = timed(partial(run, batches[-2:] if ON_GPU else [make_batch([[3] * 4] * 2)]), partial(run, batches))
-    return watch.measurement(epochs * size * STEPS, "examples", training_work(stage, batches, epochs))
+    return watch.measurement(epochs * size * STEPS, "examples", training_work(model, batches, epochs))
 
 
 def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
     batches = shuffled_batches(workload, size)
 
-    def make_trainer(shared: dict[str, Any]) -> XBridgeTrainer:
+    def run(shared: dict[str, Any]) -> None:
         args = XBridgeTrainingArguments(**shared, per_device_train_batch_size=1, train_sampling_strategy="sequential")
-        return XBridgeTrainer(prepared(stage, ON_GPU), args, itemgetter(0), batches[-2:] + batches)
+        XBridgeTrainer(prepared(stage, ON_GPU), args, itemgetter(0), batches[-2:] + batches).train()
 
-    watch = timed_training(make_trainer, 2, STEPS)
-    return watch.measurement(size * STEPS, "examples", training_work(stage, batches))
+    watch = timed_training(run, 2, STEPS)
+    return watch.measurement(size * STEPS, "examples", training_work(bridge(), batches))
 
 
 def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = False) -> Measurement:
@@ -144,14 +133,21 @@ def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = F
         assert ids.shape == (size * languages, tokens + 2)
 
     watch = timed(work if ON_GPU else partial(work, 2), work)
-    llm, writer = weights_in(model.llm), weights_in(model.translator.get_decoder()) + TRANSLATOR[0] * TRANSLATOR[1]
-    return watch.measurement(
-        size,
-        "texts",
-        Work(2 * llm * int(batch["prompt_attention_mask"].sum()), fast_dtype()),
-        decoding(llm + LLM[0] * LLM[1], size, NEW_TOKENS, fast_dtype()),
-        decoding(writer, size * languages, NEW_TOKENS, fast_dtype()),
-    )
+    written = (torch.ones(rows, NEW_TOKENS) for rows in (size, size * languages))
+    return watch.measurement(size, "texts", *generation_work(model, batch, *written))
+
+
+def generation_work(model: Any, batch: Batch, english_mask: torch.Tensor, written_mask: torch.Tensor) -> list[Work]:
+    """The prompts' shared start counts once."""
+    prompts = Packing.of(Rows.of(batch["prompt_ids"], batch["prompt_attention_mask"]))
+    read = len(prompts.to_packed) * weights_in(model.llm)
+    read += int(batch["attention_mask"].count_nonzero()) * weights_in(model.translator.get_encoder())
+    return [Work(2 * read, fast_dtype()), *writing(model.llm, english_mask), *writing(model.translator, written_mask)]
+
+
+def writing(model: Any, mask: torch.Tensor) -> list[Work]:
+    weights = weights_in(model.get_decoder()) + head_of(model)
+    return [decoding(weights, rows, 1, fast_dtype()) for rows in mask.count_nonzero(0).tolist()]
 
 
 def plainly(case: Callable[..., Measurement]) -> Measurement:

@@ -7,7 +7,6 @@ from transformers import AutoConfig
 
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..pipelines.answering import DEFAULT_BATCH_SIZE
 
 
 def open_bridge(name: str) -> tuple[XBridgeConfig, XBridgeProcessor]:
@@ -24,7 +23,7 @@ def add_generation_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--generation", type=dict[str, Any], default={}, help="further settings for the LLM")
     parser.add_argument("--decoder", type=dict[str, Any], default={}, help="settings for the translator's decoder")
     parser.add_argument("--repair", type=bool, default=True, help="puts numbers, code, URLs and markup right")
-    parser.add_argument("--batch_size", type=int, default=DEFAULT_BATCH_SIZE, help="texts or segments at a time")
+    parser.add_argument("--batch_size", type=int | None, help="texts or segments at a time; by default what fits")
 
 
 def generation_options(args: Namespace) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def complete_task_rows(
         turns = (languages[(number * count + step) % len(languages)] for step in range(count))
         spread += [row | {"src_lang": language} for language in turns] if "request" in row else [row]
 
-    options = {"task": "translate", "route": "cascade", "batch_size": 64}
+    options = {"task": "translate", "route": "cascade"}
     unread = [row for row in spread if "source" not in row]
     texts = [row.pop("request") for row in unread]
     _fill(unread, "source", texts, [row["src_lang"] for row in unread], model, processor, options)

@@ -24,7 +24,6 @@ Answer = dict[str, Any]
 Reply = dict[str, Written]
 """A request's answer by language; in English too, unless no route led through it."""
 Watch = Callable[[str, Callable[[], Draft]], None]
-DEFAULT_BATCH_SIZE = 32
 READERS = {MAPPINGS: "translator", CASCADE: "translator", DIRECT: "llm"}
 
 
@@ -47,13 +46,13 @@ def prepare(
     task: str | None = None,
     route: str | None = None,
     repair: bool = True,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     progress: bool = False,
     decoder_kwargs: dict[str, Any] | None = None,
     **settings: Any,
 ) -> tuple["Answerer", list[Request]]:
     decoder_kwargs = decoder_kwargs or {}
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise ValueError(f"`batch_size` is {batch_size}; it must be at least 1.")
     if any((each.get("num_return_sequences") or 1) > 1 for each in (settings, decoder_kwargs)):
         raise ValueError("The pipeline gives one answer a language. For several, call `model.generate`.")
@@ -118,8 +117,15 @@ class Answerer:
             if request.text.strip():
                 by_route[request.input].append(index)
         for indices in by_route.values():
-            for batch in batches_by_length([requests[index].text for index in indices], self.engines.batch_size):
+            alike = [requests[index] for index in indices]
+            for batch in batches_by_length([each.text for each in alike], self._batch_size(alike)):
                 yield [indices[place] for place in batch]
+
+    def _batch_size(self, requests: Sequence[Request]) -> int:
+        texts = [each.whole_chat for each in requests]
+        if self.translates and all(way.input == way.output == CASCADE for each in requests for way in each.ways):
+            return self.engines.translator_rows(texts)
+        return self.engines.llm_rows(texts, not self.translates, max(len(drafted_languages(each)) for each in requests))
 
     def _respond(self, requests: Sequence[Request]) -> list[Reply]:
         """States are held for one batch at a time."""

@@ -16,6 +16,7 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.segments import gather_segments, token_range
 from ..models.xbridge.translators import RowLimit
 from ..nn.attention import attention_for_any_shape
+from ..nn.batch_sizes import rows_at_once
 from ..nn.cross_entropy import IGNORE_INDEX
 from ..nn.ragged import batches_by_length
 from ..text.rendering import Written
@@ -24,6 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Sentence = tuple[str, str, str]
 """A text, its language, and the language wanted."""
+TEMPLATE_TOKENS = 64
 
 
 @dataclass
@@ -42,9 +44,22 @@ class Engines:
 
     model: XBridgeForConditionalGeneration
     processor: XBridgeProcessor
-    batch_size: int
+    batch_size: int | None
     settings: dict[str, Any]
     decoder_settings: dict[str, Any]
+
+    def llm_rows(self, texts: Sequence[str], answers: bool = False, languages: int = 1) -> int:
+        """How many of these texts the LLM translates, or answers, at once."""
+        options, one_token = dict(self.settings), torch.ones(1, 1)
+        config = options.pop("generation_config", None)
+        settings = generation_xbridge.llm_settings(self.model, config, one_token, None, options)
+        tokens = max(map(len, texts)) + settings.max_new_tokens if answers else RowLimit.most_tokens(texts)
+        copies = languages * (settings.num_beams or 1)
+        return self.batch_size or rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
+
+    def translator_rows(self, texts: Sequence[str], languages: int = 1) -> int:
+        copies = languages * (self.decoder_settings.get("num_beams") or 1)
+        return self.batch_size or rows_at_once(self.model.translator, RowLimit.most_tokens(texts), copies)
 
     def ask_llm(
         self,
@@ -98,7 +113,7 @@ class Engines:
             translator = self.model.translator, self.processor.translator_vocabulary
             return self._written(translated_ids(*translator, *zip(*batch, strict=True), **self.decoder_settings))
 
-        return self._in_batches(run, sentences, [text for text, _, _ in sentences])
+        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.translator_rows)
 
     def translate_with_llm(self, sentences: Sequence[Sentence]) -> list[Written]:
         def run(batch: list[Sentence]) -> list[Written]:
@@ -106,7 +121,7 @@ class Engines:
             drafts = self.ask_llm(self.processor.for_bare_llm(texts, sources, targets, "translate"), translates=texts)
             return list(map(_translation_in, drafts))
 
-        return self._in_batches(run, sentences, [text for text, _, _ in sentences])
+        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.llm_rows)
 
     def decode(self, segments: Sequence[tuple[Draft, int, int]], languages: Sequence[Sequence[str]]) -> list[Written]:
         """Writes these characters of each draft in each of their languages, from the draft's states."""
@@ -122,7 +137,8 @@ class Engines:
             return [[next(written) for _ in languages[index]] for index in batch]
 
         texts = [draft.text[start:end] for draft, start, end in segments]
-        return [each for row in self._in_batches(run, range(len(segments)), texts) for each in row]
+        size = partial(self.translator_rows, languages=max(map(len, languages), default=1))
+        return [each for row in _in_batches(run, range(len(segments)), texts, size) for each in row]
 
     def _gather(self, segments: Sequence[tuple[Draft, int, int]]) -> tuple[Tensor, Tensor, Tensor]:
         states, ids, lengths, spans = [], [], [], []
@@ -148,13 +164,17 @@ class Engines:
         cut = (sequences[:, 1:] != vocabulary.tokenizer.eos_token_id).all(1).tolist()
         return list(map(Written, vocabulary.decode(sequences, skip_special_tokens=True), cut))
 
-    def _in_batches(
-        self, run: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], texts: Sequence[str]
-    ) -> list[Result]:
-        results: dict[int, Result] = {}
-        for batch in batches_by_length(texts, self.batch_size):
-            results.update(zip(batch, run([items[index] for index in batch]), strict=True))
-        return [results[index] for index in range(len(items))]
+
+def _in_batches(
+    run: Callable[[list[Item]], Sequence[Result]],
+    items: Sequence[Item],
+    texts: Sequence[str],
+    size: Callable[[Sequence[str]], int],
+) -> list[Result]:
+    results: dict[int, Result] = {}
+    for batch in batches_by_length(texts, size(texts)) if texts else ():
+        results.update(zip(batch, run([items[index] for index in batch]), strict=True))
+    return [results[index] for index in range(len(items))]
 
 
 def _translation_in(draft: Draft) -> Written:

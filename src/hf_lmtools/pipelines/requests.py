@@ -28,6 +28,10 @@ class Request:
         return self.ways[0].source
 
     @property
+    def whole_chat(self) -> str:
+        return "".join([*(message["content"] for message in self.messages), self.text])
+
+    @property
     def input(self) -> str:
         return self.ways[0].input
 

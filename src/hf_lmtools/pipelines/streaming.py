@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import torch
 
+from ..nn.batch_sizes import LLM_ROWS
 from ..text.languages import ENGLISH
 from ..text.layout import Layout
 from ..text.rendering import Job, Written
@@ -68,7 +69,7 @@ def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> Non
     while batch := jobs[:size]:
         for reply in answerer.translate([request] * len(batch), batch):
             emit(as_answer(request.ways[0], reply))
-        jobs, size = jobs[size:], min(4 * size, answerer.engines.batch_size)
+        jobs, size = jobs[size:], min(4 * size, answerer.engines.batch_size or LLM_ROWS)
 
 
 def _stream_reply(answerer: Answerer, request: Request, emit: Emit) -> None:

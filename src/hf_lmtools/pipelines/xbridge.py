@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Pipeline
 
-from .answering import DEFAULT_BATCH_SIZE, Answer, answer_texts, prepare
+from .answering import Answer, answer_texts, prepare
 from .requests import Chat, is_chat
 from .streaming import stream_answer
 
@@ -42,7 +42,7 @@ class XBridgePipeline(Pipeline):
             route: `"mappings"`, `"cascade"`, `"direct"` or one a side, as in `"cascade/mappings"`; by default what
                 training chose for each language.
             repair: whether numbers, code, URLs and markup are checked in each segment, and put right.
-            batch_size: texts, or segments of them, at a time.
+            batch_size: texts, or segments of them, at a time. By default 32, and on a GPU up to 512 if they fit.
             decoder_kwargs: generation settings for the translator's decoder.
             options: anything else is a generation setting for the LLM.
         """
@@ -66,7 +66,7 @@ class XBridgePipeline(Pipeline):
             yield
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        return {"batch_size": self._batch_size or DEFAULT_BATCH_SIZE, **self._forward_params, **options}
+        return {"batch_size": self._batch_size, **self._forward_params, **options}
 
     def _forward(self, texts: list[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
         answers = answer_texts(self.model, self.processor, texts, **options)

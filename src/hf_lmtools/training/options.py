@@ -16,6 +16,11 @@ def uses_cpu(training: dict[str, Any]) -> bool:
     return training.get("use_cpu", default_device().type == "cpu")
 
 
+def as_typed(training: dict[str, Any]) -> dict[str, Any]:
+    """YAML reads the `no` of `save_strategy: no` as false."""
+    return training | {name: "no" for name, value in training.items() if name.endswith("_strategy") and value is False}
+
+
 def check_names(section: str, options: dict[str, Any], holder: type) -> None:
     if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(holder)}):
         raise ValueError(f"`{section}` has no option {unknown[0]!r}. It takes the fields of {holder.__name__}.")

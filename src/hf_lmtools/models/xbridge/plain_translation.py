@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...nn.batch_sizes import rows_at_once
 from ...nn.ragged import batches_by_length, pad_ids
 from .limits import Texts, per_text
-from .translators import Translator
+from .translators import RowLimit, Translator
 from .vocabularies import TranslatorVocabulary
 
 
@@ -20,12 +21,13 @@ def translate_plainly(
     texts: Sequence[str],
     src_lang: Texts,
     tgt_lang: Texts,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     **settings: Any,
 ) -> list[str]:
     """Translates each text in one piece, with no bridge and no LLM; greedily, unless `settings` say otherwise."""
     sides = texts, per_text(src_lang, "src_lang", len(texts)), per_text(tgt_lang, "tgt_lang", len(texts))
     translations = [""] * len(texts)
+    batch_size = batch_size or rows_at_once(translator, RowLimit.most_tokens(texts), settings.get("num_beams") or 1)
     for batch in batches_by_length(texts, batch_size):
         ids = translated_ids(translator, vocabulary, *([side[index] for index in batch] for side in sides), **settings)
         for index, text in zip(batch, vocabulary.decode(ids, skip_special_tokens=True), strict=True):

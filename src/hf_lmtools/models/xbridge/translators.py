@@ -195,6 +195,11 @@ class RowLimit(StoppingCriteria):
         if positions:
             self.lengths = self.lengths.clamp(max=positions)
 
+    @classmethod
+    def most_tokens(cls, texts: Iterable[str]) -> int:
+        """Of the longest text and its translation together, if each character is a token."""
+        return (1 + cls.RATIO) * max(map(len, texts), default=0) + cls.SLACK
+
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         beams = len(input_ids) // len(self.lengths)
         return (input_ids.shape[1] >= self.lengths).repeat_interleave(beams)

@@ -13,7 +13,7 @@ from ...data.documents import hold_out, read_documents
 from ...data.packed_text import PackedText, ShuffledPasses
 from ...data.tokenization import tokenizer_for
 from ...models.lmtools.modeling_lmtools import LMToolsWithHead, model_for
-from ..options import batch_arguments, uses_cpu
+from ..options import as_typed, batch_arguments, uses_cpu
 from ..run_folder import RunFolder
 from .recipe import LMRecipe
 from .trainer import LMTrainer, LMTrainingArguments
@@ -89,4 +89,4 @@ def _arguments(recipe: LMRecipe, folder: RunFolder, steps: int, validates: bool,
         "report_to": "none",
         **batch_arguments(recipe.batch_size, recipe.device_batch_size, processes),
     }
-    return LMTrainingArguments(**arguments | recipe.training)
+    return LMTrainingArguments(**arguments | as_typed(recipe.training))

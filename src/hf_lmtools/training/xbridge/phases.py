@@ -7,7 +7,7 @@ from typing import Any
 from ...data.corpus import Row
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
-from ..options import batch_arguments, check_names, uses_cpu
+from ..options import as_typed, batch_arguments, check_names, uses_cpu
 from ..run_folder import RunFolder
 from .recipe import Phase, Recipe
 from .trainer import XBridgeTrainer, XBridgeTrainingArguments
@@ -52,7 +52,7 @@ def plan_phases(
                 "save_steps": phase.save_steps,
                 "decoder_warm_start_steps": recipe.warm_start.decoder_steps if name == "stage1_decoder" else 0,
             }
-            phases[name] = task, XBridgeTrainingArguments(**SHARED_ARGUMENTS | arguments | recipe.training)
+            phases[name] = task, XBridgeTrainingArguments(**SHARED_ARGUMENTS | arguments | as_typed(recipe.training))
     return phases
 
 

@@ -1,0 +1,31 @@
+"""How many texts a model writes at once. A GPU takes little longer over a step of hundreds of rows than of one."""
+
+import torch
+from transformers import PreTrainedModel
+
+from .placement import is_on_one_device
+
+LLM_ROWS, TRANSLATOR_ROWS, MAX_GPU_ROWS = 32, 64, 512
+FREE_MEMORY_SHARE = 0.25
+WIDTHS_OF_ACTIVATIONS, BYTES_A_LOGIT = 12, 12  # held for a token while the prompts are read; over all its copies
+
+
+def rows_at_once(model: PreTrainedModel, tokens: int, copies: int = 1) -> int:
+    """For rows of at most `tokens`, each of which becomes `copies` rows by beams or languages."""
+    rows = TRANSLATOR_ROWS if model.config.is_encoder_decoder else LLM_ROWS
+    if model.device.type == "cuda" and is_on_one_device(model):
+        cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+        room = FREE_MEMORY_SHARE * (torch.cuda.mem_get_info(model.device)[0] + cached)
+        fitting = min(room / (copies * row_bytes(model, tokens)), MAX_GPU_ROWS)
+        while 2 * rows <= fitting:  # in doublings, so that a little more or less memory seldom changes the batches
+            rows *= 2
+    return rows
+
+
+def row_bytes(model: PreTrainedModel, tokens: int) -> int:
+    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cache = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    a_token = (cache + WIDTHS_OF_ACTIVATIONS * config.hidden_size) * model.dtype.itemsize
+    return tokens * a_token + BYTES_A_LOGIT * config.vocab_size
