@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, log_likelihood, train_bridge, train_lm
 from hf_lmtools.models.xbridge.translators import Translator
+from hf_lmtools.nn.fast_linear import fast_linear
 from hf_lmtools.nn.ragged import pad_ids
 from hf_lmtools.nn.replay import Replay
 from tests import reference
@@ -143,6 +144,16 @@ def test_a_small_model_generates_what_it_does_on_a_cpu(monkeypatch, captures, ob
     assert captures
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@torch.no_grad()
+def test_a_linear_layer_of_odd_width_is_computed_wider(has_bias):
+    layer, states = torch.nn.Linear(16, 13, has_bias).cuda(), torch.randn(2, 300, 16).cuda()
+    with fast_linear(states.device):
+        found = layer(states)
+    assert_close(found, layer(states))
+    assert found.stride(1) == 16
+
+
 def test_a_users_hook_sees_every_step():
     model, calls = make_model().cuda(), []
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
@@ -157,10 +168,9 @@ def test_a_small_model_learns_with_default_settings(tmp_path):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("budget", [128, 255])
-def test_a_likelihood_is_what_it_is_on_a_cpu(objective, budget):
+@pytest.mark.parametrize(("budget", "compile"), [(128, False), (255, False), (255, True)])
+def test_a_likelihood_is_what_it_is_on_a_cpu(objective, budget, compile):
     model, texts = make_model(objective, block_size=8, bos_token_id=0), [random_ids(length) for length in (3, 70)]
-    expected, found = (
-        log_likelihood(model.to(device), texts, block_size=8, budget=budget) for device in ("cpu", "cuda")
-    )
+    expected, model.model.compiling.enabled = log_likelihood(model, texts, block_size=8, budget=budget), compile
+    found = log_likelihood(model.cuda(), texts, block_size=8, budget=budget)
     assert [found.lower, found.upper] == pytest.approx([expected.lower, expected.upper], abs=1e-4 * 73)

@@ -66,7 +66,9 @@ def own_loss(model: Any, rows: torch.Tensor) -> None:
         model(batch, labels=batch, use_cache=False)
 
 
-def package(model: Any, rows: torch.Tensor, **options: Any) -> None:
+def package(model: Any, rows: torch.Tensor, compile: bool = False, **options: Any) -> None:
+    if hasattr(model.base_model, "compiling"):
+        model.base_model.compiling.enabled = compile
     log_likelihood(model, rows, mask_token_id=MASK, **options)
 
 
@@ -101,6 +103,10 @@ def cases(args: Any) -> Iterator[Case]:
     loop = partial(rate, one_state_a_call, *size, share=1 / stride, stride=stride)
     yield Case(baseline := "blocks of 8: one state a call", loop)
     yield Case("blocks of 8: exact", partial(rate, package, *size), baseline)
+    if ON_GPU:
+        yield Case(
+            "blocks of 8: exact, compiled as in a long job", partial(rate, package, *size, compile=True), baseline
+        )
     long = partial(rate, package, "diffusion", 1)
     yield Case("blocks of 8: exact, one long text", partial(long, 10 * LONG), tenth=partial(long, LONG))
     sampled = partial(rate, package, "diffusion 16", 2, LONG, budget=1024)

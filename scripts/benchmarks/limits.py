@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_lmtools.nn.onednn import onednn_linear
+from hf_lmtools.nn.fast_linear import fast_linear
 from hf_lmtools.nn.precision import default_device, fast_dtype
 
 
@@ -59,7 +59,7 @@ class Limits:
         for dtype in {torch.float32, fast_dtype()}:
             matrix = torch.randn(size, size, device=device, dtype=dtype)
             product = partial(nn.functional.linear, matrix, matrix)
-            with torch.no_grad(), onednn_linear(device):
+            with torch.no_grad(), fast_linear(device):
                 seconds = best(product)
             rates[dtype] = 2 * size**3 / min(seconds, best(product))
         beyond_caches = torch.ones(2**27, device=device)

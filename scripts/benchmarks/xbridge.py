@@ -132,7 +132,7 @@ def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = F
             ids = model.generate(**batch, max_new_tokens=tokens, decoder_kwargs=decoder)
         assert ids.shape == (size * languages, tokens + 2)
 
-    watch = timed(work if ON_GPU else partial(work, 2), work)
+    watch = timed(work if ON_GPU and not padded else partial(work, 2), work)
     written = (torch.ones(rows, NEW_TOKENS) for rows in (size, size * languages))
     return watch.measurement(size, "texts", *generation_work(model, batch, *written))
 

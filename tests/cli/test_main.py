@@ -15,7 +15,7 @@ from tests.training.helpers import run_on_two_processes
 CONFIGS = Path(__file__).parents[2] / "configs/xbridge"
 BRIEF = ["--warm_start.encoder_steps=2", "--warm_start.decoder_steps=2"]
 BRIEF += ["--stage1.max_steps=2", "--stage1_decoder.max_steps=2", "--stage2.max_steps=1", "--stage3.max_steps=1"]
-BRIEF += ["--route_rows=0", "--training.scored_rows=1"]
+BRIEF += ["--route_rows=0", "--training.scored_rows=1", "--training.logging_strategy=no"]
 
 
 def parse(config, *flags):

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BertTokenizer
 
 from hf_lmtools import LMToolsConfig, compare, log_likelihood, tokenizer_for
@@ -181,6 +182,16 @@ def test_a_model_is_scored_without_dropout_and_left_as_it_was(monkeypatch):
     modes, random = [part.training for part in model.modules()], torch.get_rng_state()
     assert log_likelihood(model, texts).lower == expected and model.dtype == torch.float64
     assert modes == [part.training for part in model.modules()] and torch.equal(random, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("objective", ["masked", "block_diffusion"])
+def test_compiled_layers_give_the_same_value_from_graphs_that_serve_every_layer(objective):
+    model, texts = make_model(objective, num_hidden_layers=9), [random_ids(length) for length in (3, 30, 11)]
+    expected, model.model.compiling.enabled = log_likelihood(model, texts, block_size=4).lower, True
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=(counter := CompileCounter())):
+        assert log_likelihood(model, texts, block_size=4).lower == pytest.approx(expected)
+    assert 0 < counter.frame_count < 9
 
 
 def test_an_adapter_and_a_compiled_model_are_scored_as_what_they_wrap():

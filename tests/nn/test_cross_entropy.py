@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from hf_lmtools.nn import cross_entropy
 from hf_lmtools.nn.cross_entropy import chunked_cross_entropy
 
 
@@ -21,3 +22,11 @@ def test_value_and_gradients_equal_the_plain_loss(chunk_rows, trains_head):
     assert max(sizes) <= chunk_rows and sum(sizes) == 13
     with torch.no_grad():
         assert_close(chunked_cross_entropy(head, hidden, targets, head.parameters(), chunk_rows), expected)
+
+
+def test_the_form_for_compiling_has_the_plain_slope_and_loss():
+    torch.manual_seed(0)
+    logits, targets, weights = 60 * torch.randn(5, 31), torch.tensor([0, -100, 30, 7, 7]), torch.rand(5)
+    logits[:, 3] = -torch.inf
+    expected = cross_entropy._slope_and_loss(logits.clone(), targets, weights)
+    assert_close(cross_entropy._fused_slope_and_loss(logits, targets, weights), expected, atol=1e-4, rtol=1e-5)

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_lmtools.text import spans
 from hf_lmtools.text.layout import Layout, pair_segments
 from hf_lmtools.text.numbers import read_number, respell
 from hf_lmtools.text.rendering import Job, Written, render
@@ -42,6 +43,20 @@ def rendered(text, translate, source="de", target="en", lacking=(), **options):
 )
 def test_segments(language, text, expected):
     assert segments(text, language) == expected
+
+
+@given(
+    st.lists(st.sampled_from([*"aZé犬 ,.!?;:'-/_1(<", "www", "http", "\N{INFORMATION SOURCE}"]), max_size=8).map(
+        "".join
+    )
+)
+def test_no_line_with_a_span_passes_for_plain_prose(line):
+    assert len(spans.find_spans(line)) == len(list(spans._SPANS.finditer(line)))
+
+
+def test_no_letter_is_a_span_by_itself_and_passes_for_prose():
+    letters = (letter for letter in map(chr, range(0x20000)) if not spans._MAY_HAVE_SPANS.search(letter))
+    assert not spans._SPANS.search(" ".join(letters))
 
 
 def test_a_long_sentence_is_cut_after_a_clause_then_a_word_then_anywhere_but_in_a_span():

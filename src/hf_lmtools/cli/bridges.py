@@ -1,19 +1,8 @@
-"""What the commands that run a bridge share."""
+"""The flags that the commands which run a bridge share."""
 
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
-from transformers import AutoConfig
-
-from ..models.xbridge.configuration_xbridge import XBridgeConfig
-from ..models.xbridge.processing_xbridge import XBridgeProcessor
-
-
-def open_bridge(name: str) -> tuple[XBridgeConfig, XBridgeProcessor]:
-    """Enough to check texts and languages before the models load."""
-    if not isinstance(config := AutoConfig.from_pretrained(name), XBridgeConfig):
-        raise ValueError(f"{name} is no bridge. Pass the output_dir of `hf-lmtools train xbridge`.")
-    return config, XBridgeProcessor.from_pretrained(name)
 
 
 def add_generation_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 from transformers import pipeline
 
 from ..likelihood.subjects import load_model, load_tokenizer
-from .bridges import add_generation_arguments, generation_options, open_bridge
+from ..models.xbridge.opening import open_bridge
+from .bridges import add_generation_arguments, generation_options
 
 
 def parser() -> ArgumentParser:

@@ -9,8 +9,9 @@ from ..evaluation.report import plot_results, results_table
 from ..evaluation.suites import BENCHMARKS
 from ..evaluation.systems import SYSTEMS, evaluate_bridge, read_suites
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ..models.xbridge.opening import open_bridge
 from ..nn.precision import default_device
-from .bridges import add_generation_arguments, generation_options, open_bridge
+from .bridges import add_generation_arguments, generation_options
 from .outputs import check_plot
 
 

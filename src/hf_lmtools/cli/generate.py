@@ -10,10 +10,11 @@ from jsonargparse import ArgumentParser, Namespace
 from transformers import pipeline
 
 from ..data.files import is_table, read_table, read_text, split_lines
+from ..models.xbridge.opening import open_bridge
 from ..pipelines.answering import Answer, task_for
 from ..pipelines.requests import make_requests
 from ..pipelines.routing import Router
-from .bridges import add_generation_arguments, generation_options, open_bridge
+from .bridges import add_generation_arguments, generation_options
 from .outputs import check_output_file
 
 logger = logging.getLogger(__name__)

@@ -17,6 +17,11 @@ from .corpus import Corpus
 SHARD_SENTENCES = 1024  # what an interruption can lose
 
 
+def check_can_make(missing: Sequence[str], model: XBridgeForConditionalGeneration) -> None:
+    if missing and model.translator is None:
+        raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
+
+
 def complete_corpus(
     corpus: Corpus,
     languages: Sequence[str],
@@ -34,8 +39,7 @@ def complete_corpus(
         return corpus
     if not corpus:
         return Corpus([], {language: [] for language in languages})
-    if model.translator is None:
-        raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
+    check_can_make(missing, model)
     vocabulary, limit = processor.translator_vocabulary, processor.limits["translator"]
     codes = {language: vocabulary.target_code(language) for language in missing}
     english = check_texts(corpus.english, "english", limit)

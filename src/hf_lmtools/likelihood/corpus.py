@@ -18,7 +18,7 @@ def checked_texts(texts: Any, name: str = "texts") -> list[Tokens]:
         raise TypeError(f"`{name}` is a {type(texts).__name__}. Pass a list of strings, or of lists of token ids.")
     rows = [texts] if isinstance(texts, str) else [row.tolist() if hasattr(row, "tolist") else row for row in texts]
     for number, row in enumerate(rows):
-        is_ids = isinstance(row, list | tuple) and all(isinstance(token, Integral) for token in row)
+        is_ids = isinstance(row, list | tuple) and all(issubclass(kind, Integral) for kind in set(map(type, row)))
         if not (isinstance(row, str) if isinstance(rows[0], str) else is_ids):
             raise TypeError(f"`{name}[{number}]` is {row!r:.40}. Pass only strings, or only lists of token ids.")
     return rows

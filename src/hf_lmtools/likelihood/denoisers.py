@@ -130,6 +130,8 @@ def block_attention_mask(ids: Tensor, block_size: int, dtype: torch.dtype = torc
 class _PrefixLayer(DynamicLayer):
     """Lends each row of a batch its window's keys and values, and keeps nothing."""
 
+    is_fixed = True
+
     def __init__(self, layer: DynamicLayer, rows: Tensor, length: int) -> None:
         super().__init__()
         self.keys, self.values, self.is_initialized = layer.keys[:, :, :length], layer.values[:, :, :length], True

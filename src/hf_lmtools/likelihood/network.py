@@ -1,7 +1,9 @@
 """Runs any language model for just the entries that are read: no logits are kept, and most are never made."""
 
 import copy
+import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..nn.onednn import onednn_linear
+from ..nn.fast_linear import fast_linear
 from ..nn.views import with_forward, with_module
 from .bounds import Floats
 from .lattice import Ints
@@ -46,7 +48,7 @@ class Network:
         self.device = torch.device("cpu") if weight is None else weight.device
         self._kind = "cpu" if self.device.type == "cpu" else "other"
         self.tokens_a_call, self.vocabulary = TOKENS_A_CALL[self._kind], UNKNOWN_VOCABULARY
-        self.has_own_head = self.can_pad = self.sees_ahead = False
+        self.has_own_head = self.sees_ahead = False
         if isinstance(model, PreTrainedModel):
             self._probe()
 
@@ -67,10 +69,12 @@ class Network:
 
     def answers(self, ids: Tensor, read: list[Ints], targets: Ints, **inputs: Any) -> list[Floats]:
         """What the model says of `targets` at the places `read` of the flattened batch: `(places, answers)` a group."""
-        with onednn_linear(self.device):
+        places, wanted = self.tensor(np.concatenate(read)), self.tensor(targets)  # before a copy has to wait for a GPU
+        with fast_linear(self.device) if ids.is_cpu else nullcontext():  # a GPU's body has nothing to gain
             states, head = self._run(ids, inputs)
-            states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
-            chunks = zip(self.tensor(np.concatenate(read)).split(size), self.tensor(targets).split(size), strict=True)
+        states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
+        chunks = zip(places.split(size), wanted.split(size), strict=True)
+        with fast_linear(self.device):
             answers = torch.cat([self._read(head(states[places]), wanted) for places, wanted in chunks]).cpu().double()
         if answers.isnan().any():
             raise ValueError("The model's logits are not numbers. Check its weights, or run it in fp32.")
@@ -115,17 +119,22 @@ class Network:
         self.table_size = count = len(model.get_input_embeddings().weight)
         ids = (count // 2 + torch.tensor([[0, 1, 2, 3], [0, 1, 3, 2]], device=self.device)) % count
         ids = ids[:, : min(getattr(model.config, "max_position_embeddings", None) or 4, 4)]
-        expected = model(ids).logits.float()
+        self._sample, expected = ids, model(ids).logits.float()
         self.vocabulary = expected.shape[-1]
-        tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps) * expected.clamp(min=-100).norm()
+        self._tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps) * expected.clamp(min=-100).norm()
+        self.sees_ahead = bool((expected[1, :2] - expected[0, :2]).norm() > self._tolerance / 16)  # rows round alike
+        if model.base_model is not model:
+            output = model.base_model(ids)
+            if getattr(output, "last_hidden_state", None) is not None:
+                self.has_own_head = self._agree(self._head(output, output.last_hidden_state[:, -1]), expected[:, -1])
 
-        def agrees(found: Tensor, wanted: Tensor) -> bool:
-            return found.shape == wanted.shape and bool((found.float() - wanted).norm() <= tolerance)
-
-        self.sees_ahead = bool((expected[1, :2] - expected[0, :2]).norm() > tolerance / 16)  # rows round alike
+    @functools.cached_property
+    def can_pad(self) -> bool:
+        if not isinstance(self.model, PreTrainedModel):
+            return False
+        ids = self._sample
         mask = (torch.arange(ids.shape[1], device=self.device) < 2).long().expand_as(ids)
-        self.can_pad = agrees(model(ids, attention_mask=mask).logits[:, :2], model(ids[:, :2]).logits.float())
-        output = model.base_model(ids)
-        if model.base_model is not model and getattr(output, "last_hidden_state", None) is not None:
-            picked = output.last_hidden_state[:, -1]
-            self.has_own_head = agrees(self._head(output, picked), expected[:, -1])
+        return self._agree(self.model(ids, attention_mask=mask).logits[:, :2], self.model(ids[:, :2]).logits)
+
+    def _agree(self, found: Tensor, wanted: Tensor) -> bool:
+        return found.shape == wanted.shape and bool((found.float() - wanted.float()).norm() <= self._tolerance)

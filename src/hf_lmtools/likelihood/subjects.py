@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
+from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from ..models.foreign.checkpoint import ForeignCheckpoint
 from ..models.foreign.conventions import BLOCK, FULL, UNSTATED, Conventions, Stated
@@ -24,7 +25,6 @@ from .network import Network
 from .windows import Layout, Text
 
 CAUSAL, BLOCK_CAUSAL, FULL_ATTENTION = "causal", "block-causal", "full attention"
-UNSTATED_LIMIT = 10**9
 
 Tokens = str | Sequence[int]
 
@@ -164,7 +164,7 @@ class Subject:
             raise ValueError(
                 f"Text {number} holds the mask token, id {self.mask_id}, which is no token of a text. Remove it."
             )
-        if len(outside := text.ids[(text.ids < 0) | (text.ids >= (self.network.table_size or UNSTATED_LIMIT))]):
+        if len(outside := text.ids[(text.ids < 0) | (text.ids >= (self.network.table_size or np.inf))]):
             raise ValueError(f"Text {number} holds the id {outside[0]}, which the model lacks. Use its own tokenizer.")
 
 
@@ -217,7 +217,7 @@ def _window(model: Any, tokenizer: Any, given: int | None) -> int | None:
         table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
         if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts positions from there
             limit -= padding + 1
-    elif getattr(tokenizer, "model_max_length", UNSTATED_LIMIT) < UNSTATED_LIMIT:
+    elif getattr(tokenizer, "model_max_length", LARGE_INTEGER) < LARGE_INTEGER:
         return given or tokenizer.model_max_length
     if given and limit and given > limit:
         raise ValueError(f"`window` is {given}, and the model reads {limit} tokens at most. Pass no more.")

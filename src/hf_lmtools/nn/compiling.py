@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._triton import has_triton
+from transformers.utils import logging
+
+logger = logging.get_logger("transformers.hf_lmtools")
 
 # One to two minutes of uncompiled work on an H100, where compiling takes 20 to 60 seconds.
 BREAK_EVEN_FLOPS = 2e16
@@ -39,7 +41,18 @@ class Compiling:
             return False
         if self.enabled is not None:
             return self.enabled
-        return device.type == "cuda" and self._flops >= BREAK_EVEN_FLOPS and has_triton()
+        return device.type == "cuda" and self._flops >= BREAK_EVEN_FLOPS and can_compile(device)
+
+
+@functools.cache
+def can_compile(device: torch.device) -> bool:
+    """It takes Triton, a C compiler and Python's headers, and a job should not end halfway for want of one."""
+    try:
+        torch.compile(lambda values: values + 1)(torch.ones(2, device=device))
+    except Exception as error:
+        logger.warning(f"The layers stay uncompiled, and so slower, since `torch.compile` fails here: {error}")
+        return False
+    return True
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Cross-entropy over a large vocabulary that never holds more than one chunk of logits."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from .compiling import compiled
 Head = Callable[[Tensor], Tensor]
 
 IGNORE_INDEX = -100
+LOG2_E = math.log2(math.e)
 # Rows of logits at a time: enough to keep a GPU's matrix units busy, few enough to stay near a CPU's caches.
 CPU_CHUNK_ROWS = 256
 GPU_CHUNK_ROWS = 1024
@@ -44,7 +46,7 @@ def chunked_cross_entropy(
     chunks = list(zip(*(rows.split(chunk_rows) for rows in (hidden, targets, weights)), strict=True))
     trained = [parameter for parameter in head_parameters if parameter.requires_grad]
     if torch.is_grad_enabled() and (hidden.requires_grad or trained):
-        differentiate = compiled(_slope_and_loss) if compile else _slope_and_loss
+        differentiate = compiled(_fused_slope_and_loss) if compile else _slope_and_loss
         return _GradientInForward.apply(head, differentiate, chunks, hidden, *trained)
     loss = compiled(_loss) if compile else _loss
     return torch.stack([loss(head(states), *wanted) for states, *wanted in chunks]).sum()
@@ -55,8 +57,20 @@ def _loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
 
 
 def _slope_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Compiled, one kernel makes both, and meets each row of logits for the second time in the cache."""
-    return torch.func.grad_and_value(_loss)(logits, targets, weights)
+    with torch.enable_grad():
+        loss = _loss(logits.requires_grad_(), targets, weights)
+    return torch.autograd.grad(loss, logits)[0], loss.detach()
+
+
+def _fused_slope_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, written for compiling: one kernel, whose powers of 2 take a GPU one instruction each."""
+    bits, weights = logits.float() * LOG2_E, (weights * (targets != IGNORE_INDEX))[:, None]
+    largest = logits.float().amax(1, keepdim=True) * LOG2_E
+    total = largest + (bits - largest).exp2().sum(1, keepdim=True).log2()
+    is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == targets.int()[:, None]
+    slope = ((bits - total).exp2() - is_target.float()) * weights
+    losses = total / LOG2_E - logits.gather(1, targets.clamp(min=0)[:, None])
+    return slope.to(logits.dtype), (losses * weights).sum()
 
 
 class _GradientInForward(torch.autograd.Function):
@@ -66,8 +80,7 @@ class _GradientInForward(torch.autograd.Function):
     def forward(
         ctx: Any, head: Head, differentiate: Any, chunks: list[tuple[Tensor, ...]], hidden: Tensor, *parameters: Tensor
     ) -> Tensor:
-        losses, hidden_gradients = [], []
-        totals = [torch.zeros_like(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in parameters]
+        losses, hidden_gradients, totals = [], [], list[Tensor]()
         for states, *wanted in chunks:
             with torch.enable_grad():
                 logits = head(states := states.detach().requires_grad_())
@@ -78,8 +91,10 @@ class _GradientInForward(torch.autograd.Function):
             del logits, slope  # before the next chunk's are made
             losses.append(loss)
             hidden_gradients.append(state_gradient)
-            for total, gradient in zip(totals, gradients, strict=True):
-                total += gradient
+            if totals:
+                torch._foreach_add_(totals, gradients)
+            else:
+                totals = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in gradients]
         ctx.save_for_backward(torch.cat(hidden_gradients), *totals)
         return torch.stack(losses).sum()
 

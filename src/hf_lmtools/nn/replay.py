@@ -25,6 +25,10 @@ def can_replay(model: nn.Module) -> bool:
     return is_on_one_device(model) and all(str(getattr(hook, "__module__", "")).startswith(known) for hook in hooks)
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 class Replay:
     """Calls `function` plainly until a call has not waited for the GPU, which a graph cannot, and then replays it.
 

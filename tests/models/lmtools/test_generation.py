@@ -1,9 +1,12 @@
 import math
 from collections import Counter
 from itertools import permutations, product
+from unittest.mock import Mock
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
+from transformers import DynamicCache
 
 from hf_lmtools.nn.ragged import pad_ids
 from tests.models.lmtools.helpers import BLOCK, MASK, POSITIONS, make_model, random_ids
@@ -27,6 +30,41 @@ def test_cached_and_uncached_generation_agree(positions, settings):
     if not settings.get("do_sample"):
         alone = [model.generate(prompt[None], max_new_tokens=9, **settings)[0, -9:] for prompt in PROMPTS]
         assert torch.equal(outputs[0][:, -9:], torch.stack(alone))
+
+
+@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.5}, {"pad_token_id": None}], ids=str)
+def test_rows_that_end_leave_the_batch_and_the_text_is_the_stock_loops(positions, settings):
+    model, (ids, mask), rows = make_model(positions=positions), pad_ids(PROMPTS, 0, left=True), []
+    documents = (mask.cumsum(1) - 1).clamp(min=0) % 5
+    settings = settings | {"attention_mask": mask, "position_ids": documents, "max_new_tokens": 30}
+    settings["eos_token_id"] = int(model.generate(ids, **settings)[0, 8])
+    expected = model.generate(ids, **settings, return_dict_in_generate=True).sequences
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
+    assert torch.equal(model.generate(ids, **settings), expected) and rows[-1] < rows[0]
+
+
+def test_a_callers_cache_is_filled_and_a_streamer_is_fed():
+    model, ids, cache, streamer = make_model(), PROMPTS[2][None], DynamicCache(), Mock()
+    expected = model.generate(ids, max_new_tokens=5)
+    assert torch.equal(model.generate(ids, max_new_tokens=5, cache=cache), expected) and cache.get_seq_length() == 11
+    assert torch.equal(model.generate(ids, max_new_tokens=5, streamer=streamer), expected)
+    assert streamer.put.call_count == 6
+
+
+def test_a_tuned_prompt_is_read():
+    model, ids = make_model(), PROMPTS[2][None]
+    tuned = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=20))
+    expected = tuned.generate(input_ids=ids, max_new_tokens=9, return_dict_in_generate=True).sequences
+    assert torch.equal(tuned.generate(input_ids=ids, max_new_tokens=9), expected)
+    assert not torch.equal(model.generate(ids, max_new_tokens=9), expected)
+
+
+def test_writing_past_the_learned_positions_is_refused():
+    model, ids = make_model(positions="learned"), PROMPTS[2][None]
+    assert model.generate(ids, max_new_tokens=42).shape == (1, 49)
+    with pytest.raises(ValueError, match="49 positions"):
+        model.generate(ids, max_new_tokens=43)
 
 
 def test_assisted_generation_gives_the_greedy_text():

@@ -1,9 +1,14 @@
+from itertools import accumulate
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 from transformers import AutoModel
 
 from hf_lmtools import XBridgeProcessor, count_loss_items
+from hf_lmtools.models.xbridge.segments import token_range
 from tests import reference
 from tests.tiny import ENGLISH, FRENCH, GERMAN, ROWS, batch_of, gradients, weights
 
@@ -80,3 +85,10 @@ def test_a_lora_changes_only_the_mappings_route_and_is_saved_without_the_llm(bac
 def test_lora_settings_that_do_not_fit_are_refused(backbones, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         backbones.bridge()[0].add_llm_lora(**settings)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(0, 9), st.integers(1, 20))
+def test_a_range_of_characters_has_the_tokens_that_touch_it(widths, start, length):
+    ends, end = list(accumulate(widths)), start + length
+    expected = sum(each <= start for each in ends), min(sum(each < end for each in ends) + 1, len(ends))
+    assert token_range(len(ends), ends.__getitem__, start, end) == expected

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, 
 
 from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments, MuonAdamW, tokenizer_for
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
-from hf_lmtools.nn.compiling import BREAK_EVEN_FLOPS, Compiling
+from hf_lmtools.nn.compiling import BREAK_EVEN_FLOPS, Compiling, can_compile
 from hf_lmtools.training.lm import muon
 from tests.models.lmtools.helpers import HEADS, OBJECTIVES, SHAPE, make_model, random_ids
 from tests.tiny import ENGLISH, weights
@@ -131,8 +132,18 @@ def test_an_overflowed_fp16_step_is_skipped():
     assert_close(weights(model), before, atol=0, rtol=0)
 
 
+def test_a_machine_that_cannot_compile_does_without(monkeypatch):
+    def fail(graph, inputs):
+        raise FileNotFoundError("gcc")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fail))
+    assert not can_compile.__wrapped__(torch.device("cpu"))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    assert can_compile.__wrapped__(torch.device("cpu"))
+
+
 def test_only_a_long_job_on_a_gpu_is_compiled(monkeypatch):
-    monkeypatch.setattr("hf_lmtools.nn.compiling.has_triton", lambda: True)
+    monkeypatch.setattr("hf_lmtools.nn.compiling.can_compile", lambda device: True)
     gpu, unplanned = torch.device("cuda"), Compiling()
     for share, expected in ((0.6, False), (0.6, True)):
         unplanned.add_work(share * BREAK_EVEN_FLOPS)

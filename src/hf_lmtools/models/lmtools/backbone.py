@@ -3,7 +3,7 @@
 import math
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from ...nn.attention import additive_mask, attention_for_any_shape
 from ...nn.compiling import Compiling, compiled
 from ...nn.hub_ready import HubReady
 from ...nn.recomputing import on_same_kernel
+from ...nn.replay import can_replay, is_capturing
 from .configuration_lmtools import LMToolsConfig
 from .heads import Head
 from .layers import Attention, AttentionInputs, LMToolsLayer
@@ -54,6 +55,10 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
     _no_split_modules = ["LMToolsLayer"]
     _supports_sdpa = True
     _can_record_outputs = {"hidden_states": LMToolsLayer, "attentions": Attention}
+
+    def train(self, mode: bool = True) -> Self:
+        """Trainer calls this at every step while the GPU waits, and looking is quicker than setting."""
+        return super().train(mode) if any(part.training != mode for part in self.modules()) else self
 
     def _set_gradient_checkpointing(
         self, enable: bool = True, gradient_checkpointing_func: Any = checkpoint, **options: Any
@@ -127,19 +132,22 @@ class LMToolsModel(LMToolsPreTrainedModel):
         places = places or self.locate(embeds, attention_mask, position_ids, cache)
 
         trains = self.training and cache is None
-        self.compiling.add_work(trains * self.training_flops(places.position.numel()))
+        self.compiling.add_work(self.training_flops(places.position.numel()) / (1 if trains else 3))
         self.ran_compiled = trains and self.compiling.is_on(embeds.device)
         hidden = self.dropout(self._add_positions(embeds, places.position))
         rotation = None
         if self.config.position_embedding_type == "rotary":
-            head_width = self.config.hidden_size // self.config.num_attention_heads
-            rotation = rotary_factors(places.position, head_width, hidden.dtype)
+            rotation = rotary_factors(places.position, self.config.head_width, hidden.dtype)
         shared = AttentionInputs(*self._mask(hidden, places, attention_mask, cache, is_one_document), rotation)
 
         run = compiled(_call_layer, kept_activations=KEPT_ACTIVATIONS) if self.ran_compiled else _call_layer
+        caches = [cache] * len(self.layers)
+        if self._infers_compiled(hidden, cache):
+            # Given its own part of the cache, a layer has no use for its number, and one graph serves all.
+            run, caches = compiled(_infer, dynamic=True), caches if cache is None else cache.layers
         with nullcontext() if self.ran_compiled or torch.compiler.is_compiling() else attention_for_any_shape():
-            for layer in self.layers:
-                hidden = run(layer, hidden, shared, cache)
+            for layer, its_cache in zip(self.layers, caches, strict=True):
+                hidden = run(layer, hidden, shared, its_cache)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden).to(hidden.dtype), cache=cache)
 
     def locate(
@@ -150,6 +158,13 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if self.config.position_embedding_type == "learned":
             check_learned_positions(int(places.position.max()) + 1, self.config.max_position_embeddings)
         return places
+
+    def _infers_compiled(self, hidden: Tensor, cache: Cache | None) -> bool:
+        """Not over a cache that grows, which would have to be traced too."""
+        if self.training or torch.is_grad_enabled() or is_capturing(hidden) or not self.compiling.is_on(hidden.device):
+            return False
+        is_fixed = cache is None or {getattr(layer, "is_fixed", False) for layer in cache.layers} == {True}
+        return is_fixed and can_replay(self)
 
     def training_flops(self, tokens: int) -> float:
         """Of the matrix products in a forward and a backward pass, the head's included and attention's not."""
@@ -185,8 +200,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if slots != length:
             keys = locate_keys(places, given, _cached_length(cache), slots)
             return additive_mask(dense_mask(places, keys, block_size), hidden.dtype), False
-        head_width = self.config.hidden_size // self.config.num_attention_heads
-        has_flex = self.ran_compiled and hidden.is_cuda and head_width >= MIN_FLEX_HEAD_WIDTH
+        has_flex = self.ran_compiled and hidden.is_cuda and self.config.head_width >= MIN_FLEX_HEAD_WIDTH
         # Looking at the rows waits for the GPU, which costs more than FlexAttention does.
         if block_size in (1, None) and (is_one_document or (not has_flex and _is_one_document(places))):
             return None, block_size == 1
@@ -197,6 +211,11 @@ class LMToolsModel(LMToolsPreTrainedModel):
 
 def _call_layer(layer: nn.Module, hidden: Tensor, shared: AttentionInputs, cache: Cache | None) -> Tensor:
     """Compiled, one graph of this serves every layer, so a deep model compiles as fast as a shallow one."""
+    return layer(hidden, shared, cache=cache)
+
+
+def _infer(layer: nn.Module, hidden: Tensor, shared: AttentionInputs, cache: Any) -> Tensor:
+    """A function of its own, so that its graphs do not use up those that training may have."""
     return layer(hidden, shared, cache=cache)
 
 

@@ -112,6 +112,10 @@ class LMToolsConfig(HubReadyConfig):
         }
 
     @property
+    def head_width(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
     def attention_block_size(self) -> int | None:
         """Tokens see their own block and the earlier ones: a causal block is one token, a masked one the text."""
         return {"causal": 1, "block_diffusion": self.block_size}.get(str(self.objective))
@@ -125,7 +129,7 @@ class LMToolsConfig(HubReadyConfig):
                 f"{self.num_attention_heads} attention heads do not divide a `hidden_size` of {self.hidden_size}. "
                 f"Set `num_attention_heads` to one of {fitting}."
             )
-        paired = {"sinusoidal": self.hidden_size, "rotary": self.hidden_size // self.num_attention_heads}
+        paired = {"sinusoidal": self.hidden_size, "rotary": self.head_width}
         if paired.get(self.position_embedding_type, 0) % 2:
             raise ValueError(
                 f"{self.position_embedding_type.capitalize()} positions work on pairs of features, and here there are "

@@ -1,7 +1,8 @@
 """One pre-norm Transformer layer, with normed queries and keys and a squared ReLU."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -33,7 +34,7 @@ class Attention(nn.Module):
     def __init__(self, config: LMToolsConfig, layer_idx: int) -> None:
         super().__init__()
         self.config, self.layer_idx = config, layer_idx
-        self.head_width = config.hidden_size // config.num_attention_heads
+        self.head_width = config.head_width
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=False)
         self.q_norm = nn.LayerNorm(self.head_width, bias=False)
         self.k_norm = nn.LayerNorm(self.head_width, bias=False)
@@ -60,6 +61,24 @@ class Attention(nn.Module):
         return self.o_proj(output.transpose(1, 2).flatten(2)), weights
 
 
+def _squared_relu(states: Tensor) -> Tensor:
+    active = F.relu(states)
+    return active * active  # autocast would take `square` to fp32
+
+
+class _KeepingOnlyTheSquare(torch.autograd.Function):
+    """The next product keeps the square anyway, and the slope is twice its root."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor) -> Tensor:
+        ctx.save_for_backward(square := _squared_relu(states))
+        return square
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return 2 * upstream * ctx.saved_tensors[0].sqrt().to(upstream.dtype)
+
+
 class FeedForward(nn.Module):
     def __init__(self, config: LMToolsConfig) -> None:
         super().__init__()
@@ -68,8 +87,8 @@ class FeedForward(nn.Module):
         self.down_proj = _output_projection(config.intermediate_size, config)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        active = F.relu(self.up_proj(hidden))
-        return self.down_proj(active * active)  # autocast would take `square` to fp32
+        activate = _KeepingOnlyTheSquare.apply if torch.compiler.is_compiling() else _squared_relu
+        return self.down_proj(activate(self.up_proj(hidden)))
 
 
 class LMToolsLayer(GradientCheckpointingLayer):

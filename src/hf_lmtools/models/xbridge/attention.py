@@ -68,10 +68,10 @@ def packed_attention(
     is_ours, is_causal = packing is not None or query.shape[2] == 1, False
     if packing is not None:
         key_packing = packing if memory_packing is None or module.is_causal else memory_packing
-        if is_plain and _has_flash_kernel(query, value):
-            return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
-        if is_plain and _is_faster_by_row(key, key_packing):
-            return _attention_by_row(query, key, value, packing, key_packing, kwargs.get("scaling")), None
+        if is_plain and (_has_flash_kernel(query, value) or _is_faster_by_row(key, key_packing)):
+            key, value = (key_packing.whole_rows(states[0].transpose(0, 1)) for states in (key, value))
+            attend = _attention_by_row if key.is_cpu else _ragged_attention
+            return attend(query[0].transpose(0, 1), key, value, packing, key_packing, kwargs.get("scaling"))[None], None
         query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
         key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
         kwargs["is_causal"] = is_causal = key_packing.is_causal
@@ -102,13 +102,10 @@ def _attention_by_row(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
 ) -> Tensor:
     """No padding is computed, and one row's scores stay in the CPU's cache, which a batch's do not."""
-    if keys.keys is not None:
-        key, value = key.index_select(2, keys.keys), value.index_select(2, keys.keys)
-    lengths = keys.key_starts.diff().tolist()
-    rows = zip(
-        query.split(queries.starts.diff().tolist(), 2), key.split(lengths, 2), value.split(lengths, 2), strict=True
-    )
-    return torch.cat([matmul_attention(*row, None, keys.is_causal, scaling)[0].transpose(1, 2) for row in rows], dim=1)
+    query_lengths, key_lengths = queries.starts.diff().tolist(), keys.key_starts.diff().tolist()
+    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    rows = zip(query.split(query_lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True)
+    return torch.cat([matmul_attention(*row, None, keys.is_causal, scaling)[0][0].transpose(0, 1) for row in rows])
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
@@ -121,13 +118,11 @@ def _ragged_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
 ) -> Tensor:
     """FlashAttention on the packed rows as they are. Its causal mask ends at a row's last key, so more may lead."""
-    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-    if keys.keys is not None:
-        key, value = key.index_select(0, keys.keys), value.index_select(0, keys.keys)
+    query, key = query.to(value.dtype), key.to(value.dtype)
     # The kernel under `varlen_attn`, whose arguments for heads that share keys differ between torch versions.
     lengths = (queries.starts, keys.key_starts, queries.mask.shape[1], keys.mask.shape[1])
     attention = torch.ops.aten._flash_attention_forward
-    return attention(query, key, value, *lengths, 0.0, keys.is_causal, False, scale=scaling)[0][None]
+    return attention(query, key, value, *lengths, 0.0, keys.is_causal, False, scale=scaling)[0]
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

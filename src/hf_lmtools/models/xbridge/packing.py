@@ -100,6 +100,10 @@ class Packing:
     def unpack(self, packed: Tensor) -> Tensor:
         return packed[0].index_select(0, self.to_grid.flatten()).unflatten(0, self.to_grid.shape)
 
+    def whole_rows(self, tokens: Tensor) -> Tensor:
+        """Packed `(tokens, ...)`, with the shared start put before each row again."""
+        return tokens if self.keys is None else tokens.index_select(0, self.keys)
+
     def model_inputs(self, embeds: Tensor) -> dict[str, Any]:
         return {
             "inputs_embeds": self.pack(embeds),

@@ -11,8 +11,11 @@ from ...nn.ragged import length_mask
 
 def token_range(count: int, end_of: Callable[[int], int], start: int, end: int) -> tuple[int, int]:
     """Which of `count` tokens touch these characters, given where in the text each token ends."""
-    tokens = range(count)
-    return bisect_right(tokens, start, key=end_of), min(bisect_left(tokens, end, key=end_of) + 1, count)
+    # Each `end_of` decodes a text, and most segments are a whole answer.
+    tokens, near_end = range(count), max(count - 3, 0)
+    first = 0 if end_of(0) > start else bisect_right(tokens, start, key=end_of)
+    last = bisect_left(tokens, end, near_end if end_of(near_end) < end else 0, key=end_of)
+    return first, min(last + 1, count)
 
 
 def gather_segments(

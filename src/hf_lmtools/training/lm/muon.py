@@ -65,8 +65,7 @@ class MuonAdamW(torch.optim.AdamW):
         nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["muon_momentum"]))
         # Under FSDP, each process orthogonalises the whole matrices, and keeps its own rows of the result.
         whole = nesterov.full_tensor() if isinstance(nesterov, DTensor) else nesterov
-        updates = orthogonalise(whole.to(fast_dtype(whole.device)))
-        updates = updates.to(whole.dtype, memory_format=torch.contiguous_format)
+        updates = orthogonalise(whole.to(fast_dtype(whole.device))).to(whole.dtype)
         if isinstance(nesterov, DTensor):
             updates = distribute_tensor(updates, nesterov.device_mesh, nesterov.placements, src_data_rank=None)
         torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
@@ -76,12 +75,12 @@ class MuonAdamW(torch.optim.AdamW):
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Brings the singular values of each of `(batch, rows, columns)` near 1, and keeps its singular vectors."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+    is_tall = matrices.shape[1] > matrices.shape[2]
     linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = matrices @ matrices.mT
+        gram = matrices.mT @ matrices if is_tall else matrices @ matrices.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+        polynomial.diagonal(dim1=1, dim2=2).add_(linear)  # here, so that the large matrices are not copied
+        matrices = matrices @ polynomial if is_tall else polynomial @ matrices
     return matrices

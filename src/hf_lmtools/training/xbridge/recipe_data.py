@@ -9,7 +9,7 @@ from ...data.cache import digest
 from ...data.collator import XBridgeCollator
 from ...data.corpus import Corpus, Row, TranslationRows, read_corpus
 from ...data.llm_english import write_english
-from ...data.synthesis import complete_corpus
+from ...data.synthesis import check_can_make, complete_corpus
 from ...data.task_synthesis import complete_task_rows
 from ...data.tasks import read_task_rows
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
@@ -75,8 +75,7 @@ class RecipeData:
         """Returns the training corpus, and the validation corpus, which has the unseen languages too."""
         recipe, corpus, validation = self.recipe, self.corpus, self.validation
         missing = [language for language in self.languages if corpus is None or language not in corpus.sources]
-        if missing and model.translator is None:
-            raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
+        check_can_make(missing, model)  # before the LLM writes for minutes
         if corpus is None:
             corpus = Corpus(write_english(model.llm, self.processor.tokenizer, recipe.written_sentences, recipe.seed))
         elif missing:

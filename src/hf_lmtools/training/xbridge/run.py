@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import AutoConfig, set_seed
+from transformers import set_seed
 
 from ...data.cache import digest
 from ...data.corpus import Corpus
-from ...models.xbridge.configuration_xbridge import XBridgeConfig
 from ...models.xbridge.llm_lora import lora_config
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ...models.xbridge.opening import open_bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...nn.checksum import weight_checksum
 from ...text.languages import match_code
@@ -93,11 +93,8 @@ def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
         options |= {"use_decoder": recipe.bridge.get("use_decoder", True), "split_sentences": recipe.split_sentences}
         processor, languages = XBridgeProcessor.from_backbones(**recipe.backbones, **options), []
     else:
-        if not isinstance(config := AutoConfig.from_pretrained(recipe.start_from), XBridgeConfig):
-            raise ValueError(
-                f"{recipe.start_from} is no bridge. Pass the output_dir of an earlier run as `start_from`."
-            )
-        processor, languages = XBridgeProcessor.from_pretrained(recipe.start_from), config.languages
+        config, processor = open_bridge(recipe.start_from)
+        languages = config.languages
         processor.prompts |= recipe.prompts
     if recipe.instruction is not None:
         processor.instruction = recipe.instruction

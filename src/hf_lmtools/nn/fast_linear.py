@@ -1,4 +1,4 @@
-"""fp32 linear layers on oneDNN. Torch gives them to MKL, which runs at under half that speed on AMD's processors."""
+"""Takes any model's linear layers off the slow kernels that torch picks for some of them."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,17 +10,34 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 MIN_ROWS = 64  # oneDNN builds a kernel for each new shape, which a small product does not earn back
+MIN_GPU_ROWS, ALIGNED_COLUMNS = 512, 8  # fewer rows do not earn back a copy of the weights
 
 
-def onednn_linear(device: torch.device) -> AbstractContextManager:
+def fast_linear(device: torch.device) -> AbstractContextManager:
     """A context for inference. It changes only the rounding."""
+    if device.type == "cuda":
+        return _AlignedLinear()
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     return _OneDNNLinear() if device.type == "cpu" and is_x86 and torch.backends.mkldnn.enabled else nullcontext()
 
 
-class _OneDNNLinear(TorchFunctionMode):
+class _AlignedLinear(TorchFunctionMode):
+    """A GPU runs at a quarter of its speed on an odd number of columns, such as GPT-2's 50,257 logits."""
+
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (kwargs or types):
+        if function is F.linear and not (kwargs or types) and args[1].ndim == 2:
+            states, weight, *bias = args
+            if (extra := -len(weight) % ALIGNED_COLUMNS) and states.shape[:-1].numel() >= MIN_GPU_ROWS:
+                bias = [F.pad(each, (0, extra)) for each in bias if each is not None]
+                return F.linear(states, F.pad(weight, (0, 0, 0, extra)), *bias)[..., :-extra]
+        return function(*args, **kwargs or {})
+
+
+class _OneDNNLinear(TorchFunctionMode):
+    """Torch gives fp32 to MKL, which runs at under half of oneDNN's speed on AMD's processors."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (kwargs or types or torch.compiler.is_compiling()):
             if function is F.linear and _suits(*args):
                 return _linear(*args)
             if function is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's layers
