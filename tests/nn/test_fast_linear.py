@@ -4,15 +4,15 @@ from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
-from hf_lmtools.nn import onednn
+from hf_lmtools.nn import fast_linear
 
 
 @pytest.mark.parametrize("layer", [nn.Linear(13, 7), nn.Linear(13, 7, bias=False), Conv1D(7, 13)], ids=str)
 def test_layers_give_the_same_through_onednn_and_keep_their_gradients(layer, monkeypatch):
-    if not isinstance(context := onednn.fast_linear_linear(torch.device("cpu")), onednn._OneDNNLinear):
+    if not isinstance(context := fast_linear.fast_linear(torch.device("cpu")), fast_linear._OneDNNLinear):
         pytest.skip("needs oneDNN on x86")
-    states, calls, linear = torch.randn(3, 31, 13), [], onednn._linear
-    monkeypatch.setattr(onednn, "_linear", lambda *args: calls.append(1) or linear(*args))
+    states, calls, linear = torch.randn(3, 31, 13), [], fast_linear._linear
+    monkeypatch.setattr(fast_linear, "_linear", lambda *args: calls.append(1) or linear(*args))
     expected = layer(states)
     with context:
         assert layer(states).requires_grad and not calls
@@ -25,5 +25,5 @@ def test_a_strided_input_is_read_rightly():
     layer, states = nn.Linear(13, 7), torch.randn(33, 3, 26).transpose(0, 1)[..., ::2]
     with torch.no_grad():
         expected = layer(states)
-        with onednn.fast_linear_linear(states.device):
+        with fast_linear.fast_linear(states.device):
             assert_close(layer(states), expected)

@@ -75,12 +75,12 @@ class MuonAdamW(torch.optim.AdamW):
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Brings the singular values of each of `(batch, rows, columns)` near 1, and keeps its singular vectors."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
+    is_tall = matrices.shape[1] > matrices.shape[2]  # transposing it instead would make every copy below slow
     linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = matrices.mT @ matrices if is_tall else matrices @ matrices.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        polynomial.diagonal(dim1=1, dim2=2).add_(linear)  # here, so that the large matrices are not copied
-        matrices = matrices @ polynomial if is_tall else polynomial @ matrices
+        factors = (matrices, polynomial) if is_tall else (polynomial, matrices)
+        matrices = torch.baddbmm(matrices, *factors, beta=linear)
     return matrices
