@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, log_likelihood, train_bridge, train_lm
 from hf_lmtools.models.xbridge.translators import Translator
+from hf_lmtools.nn.checksum import weight_checksum
 from hf_lmtools.nn.fast_linear import fast_linear
 from hf_lmtools.nn.ragged import pad_ids
 from hf_lmtools.nn.replay import Replay
@@ -152,6 +153,12 @@ def test_a_linear_layer_of_odd_width_is_computed_wider(has_bias):
         found = layer(states)
     assert_close(found, layer(states))
     assert found.stride(1) == 16
+
+
+def test_a_checksum_is_what_it_is_on_a_cpu():
+    layer = torch.nn.Linear(3000, 3000)
+    layer.weight.data.abs_()  # so that the sums overflow
+    assert weight_checksum(layer) == weight_checksum(layer.cuda())
 
 
 def test_a_users_hook_sees_every_step():

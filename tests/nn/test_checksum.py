@@ -10,3 +10,9 @@ def test_it_ignores_the_dtype_and_sees_changes_that_cancel_in_a_plain_sum():
     assert weight_checksum(layer.bfloat16()) == before
     layer.weight[0] += torch.tensor([0.125, -0.125])
     assert weight_checksum(layer) != before
+
+
+def test_sums_that_overflow_keep_their_last_32_bits():
+    layer, bits = torch.nn.Linear(3000, 3000, bias=False), 0x3F80  # of 1.0 in bf16
+    layer.weight.data.fill_(1)
+    assert weight_checksum(layer)[:8] == f"{bits * 3000**2 % 2**32:08x}"

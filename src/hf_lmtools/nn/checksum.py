@@ -21,6 +21,7 @@ def weight_checksum(module: nn.Module) -> str:
         sums = torch.zeros_like(total, device=parameter.device)
         for chunk in parameter.flatten().split(CHUNK):
             bits = chunk.to(torch.bfloat16).view(torch.int16)
-            sums += torch.stack([bits.sum(), (bits * (bits * ODD_MULTIPLIER + 1)).sum()])
+            scrambled = (bits * ODD_MULTIPLIER).add_(1).mul_(bits)
+            sums += torch.stack([each.sum(dtype=torch.int32) for each in (bits, scrambled)])  # only 32 bits are kept
         total += sums.cpu()
     return "".join(f"{part % 2**32:08x}" for part in total.tolist())
