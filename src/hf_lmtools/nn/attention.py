@@ -40,7 +40,7 @@ def matmul_attention(
     batch, heads, length, width = query.shape
     groups, keys = key.shape[1:3]
     if is_causal:
-        mask = torch.ones(length, keys, dtype=torch.bool, device=key.device).tril(keys - length)
+        mask = query.new_full((length, keys), -torch.inf).triu_(keys - length + 1)
     scores = (query * (scaling or width**-0.5)).reshape(batch, groups, -1, width) @ key.mT
     scores = scores.view(batch, heads, length, keys)
     weights = (scores if mask is None else scores + additive_mask(mask, scores.dtype)).softmax(-1).to(value.dtype)

@@ -20,6 +20,7 @@ class CausalDecoding(ShrinkingDecoding):
     def suits(
         cls,
         model: Any,
+        input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: GenerationConfig,
@@ -31,6 +32,7 @@ class CausalDecoding(ShrinkingDecoding):
         prepare, cache = model.prepare_inputs_for_generation, inputs.get("cache")
         return (
             cls.supports(generation_config, {})
+            and input_ids.device == model.device
             and inputs.keys() <= PLAIN_INPUTS
             and not (synced_gpus or model.has_adapter or cache is None or hasattr(cache, "_is_user_defined"))
             and getattr(prepare, "__func__", None) is GenerationMixin.prepare_inputs_for_generation

@@ -174,7 +174,7 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
 
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
         """The loop that `generate` calls for greedy search and sampling."""
-        loop = CausalDecoding() if CausalDecoding.suits(self, **arguments) else GenerationMixin._sample
+        loop = CausalDecoding() if CausalDecoding.suits(self, input_ids, **arguments) else GenerationMixin._sample
         return loop(self, input_ids, **arguments)
 
 
