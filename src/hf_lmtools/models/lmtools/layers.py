@@ -41,7 +41,7 @@ class Attention(nn.Module):
         self.o_proj = _output_projection(config.hidden_size, config)
 
     def forward(self, hidden: Tensor, shared: AttentionInputs, cache: Cache | None) -> tuple[Tensor, Tensor | None]:
-        query, key, value = self.qkv_proj(hidden).unflatten(-1, (3, -1, self.head_width)).unbind(2)
+        query, key, value = self.qkv_proj(hidden).view(*hidden.shape[:2], 3, -1, self.head_width).unbind(2)
         query, key = self.q_norm(query), self.k_norm(key)
         if shared.rotation is not None:
             query, key = rotate(query, *shared.rotation), rotate(key, *shared.rotation)

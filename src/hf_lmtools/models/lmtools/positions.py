@@ -34,7 +34,7 @@ def rotary_factors(positions: Tensor, head_width: int, dtype: torch.dtype) -> tu
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turns feature `i` of a head's first half together with feature `i` of its second."""
-    halves = states.unflatten(-1, (2, -1))
+    halves = states.view(*states.shape[:-1], 2, -1)  # `unflatten` would break a compiled graph under `fast_linear`
     return (halves * cos + halves.flip(-2) * sin).flatten(-2)
 
 
