@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, pipeline
 from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, log_likelihood, train_bridge, train_lm
 from hf_lmtools.models.xbridge.translators import Translator
 from hf_lmtools.nn.checksum import weight_checksum
-from hf_lmtools.nn.fast_linear import fast_linear
 from hf_lmtools.nn.ragged import pad_ids
 from hf_lmtools.nn.replay import Replay
 from tests import reference
@@ -143,16 +142,6 @@ def test_a_small_model_generates_what_it_does_on_a_cpu(monkeypatch, captures, ob
     expected = model.generate(ids, attention_mask=mask, **settings)
     assert torch.equal(model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), **settings).cpu(), expected)
     assert captures
-
-
-@pytest.mark.parametrize("has_bias", [False, True])
-@torch.no_grad()
-def test_a_linear_layer_of_odd_width_is_computed_wider(has_bias):
-    layer, states = torch.nn.Linear(16, 13, has_bias).cuda(), torch.randn(2, 300, 16).cuda()
-    with fast_linear(states.device):
-        found = layer(states)
-    assert_close(found, layer(states))
-    assert found.stride(1) == 16
 
 
 def test_a_checksum_is_what_it_is_on_a_cpu():

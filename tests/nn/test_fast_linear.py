@@ -27,3 +27,12 @@ def test_a_strided_input_is_read_rightly():
         expected = layer(states)
         with fast_linear.fast_linear(states.device):
             assert_close(layer(states), expected)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_for_a_gpu_a_layer_of_odd_width_is_computed_wider(has_bias):
+    layer, states = nn.Linear(16, 13, has_bias), torch.randn(2, 300, 16)
+    with fast_linear.fast_linear(torch.device("cuda")):
+        found = layer(states)
+    assert_close(found, layer(states))
+    assert found.stride(1) == 16

@@ -56,17 +56,13 @@ def can_compile(device: torch.device) -> bool:
 
 
 @functools.cache
-def compiled(
-    function: Callable[..., Any], dynamic: bool | None = None, kept_activations: float = 1
-) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """`torch.compile`, with settings that hold for this function alone.
 
     Args:
         dynamic: makes the first graph serve all sizes, where by default the second does.
-        kept_activations: the share that the backward pass keeps. It computes the cheapest of the rest again.
     """
     from torch._dynamo import config as dynamo  # these take a second to import
-    from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
     graphs = torch.compile(function, dynamic=dynamic)
@@ -76,7 +72,6 @@ def compiled(
             dynamo.patch(recompile_limit=MAX_GRAPHS_A_FUNCTION),
             # Or two sizes that are equal by chance count as the same one, and it compiles anew when they part.
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-            autograd.patch(activation_memory_budget=kept_activations),
         ):
             return graphs(*args, **kwargs)
 

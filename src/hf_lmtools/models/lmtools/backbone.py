@@ -29,8 +29,6 @@ from .positions import check_learned_positions, rotary_factors, sinusoidal_posit
 
 FINAL_GAIN = 0.5
 MIN_FLEX_HEAD_WIDTH = 16
-# Compiled layers keep this share of their activations. The rest is elementwise, and cheap to compute again.
-KEPT_ACTIVATIONS = 0.7
 
 # Under its old name, a caller's cache would vanish into `**kwargs`.
 accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -140,7 +138,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
             rotation = rotary_factors(places.position, self.config.head_width, hidden.dtype)
         shared = AttentionInputs(*self._mask(hidden, places, attention_mask, cache, is_one_document), rotation)
 
-        run = compiled(_call_layer, kept_activations=KEPT_ACTIVATIONS) if self.ran_compiled else _call_layer
+        run = compiled(_call_layer) if self.ran_compiled else _call_layer
         caches = [cache] * len(self.layers)
         if self._infers_compiled(hidden, cache):
             # Given its own part of the cache, a layer has no use for its number, and one graph serves all.

@@ -20,7 +20,7 @@ from .heads import Head
 from .masks import Places, locate
 from .noising import diffusion_weights, masking_weights
 
-COMPILED_GPU_LOGITS = 420_000_000  # at once: with no fp32 copy of them, under a GiB
+COMPILED_GPU_LOGITS = 210_000_000  # at once: with their slopes and no fp32 copy, under a GiB
 
 Scored = tuple[BaseModelOutputWithPast, Tensor, Tensor | None]
 """The backbone's output, each position's target or -100, and the targets' weights if they differ."""
