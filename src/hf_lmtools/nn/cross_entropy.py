@@ -1,6 +1,5 @@
 """Cross-entropy over a large vocabulary that never holds more than one chunk of logits."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +12,6 @@ from .compiling import compiled
 Head = Callable[[Tensor], Tensor]
 
 IGNORE_INDEX = -100
-LOG2_E = math.log2(math.e)
 # Rows of logits at a time: enough to keep a GPU's matrix units busy, few enough to stay near a CPU's caches.
 CPU_CHUNK_ROWS = 256
 GPU_CHUNK_ROWS = 1024
@@ -63,13 +61,11 @@ def _slope_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[T
 
 
 def _fused_slope_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, written for compiling: one kernel, whose powers of 2 take a GPU one instruction each."""
-    bits, weights = logits.float() * LOG2_E, (weights * (targets != IGNORE_INDEX))[:, None]
-    largest = logits.float().amax(1, keepdim=True) * LOG2_E
-    total = largest + (bits - largest).exp2().sum(1, keepdim=True).log2()
+    """The same in a form that compiles to one kernel: a graph cannot hold a call of autograd."""
+    total, weights = logits.float().logsumexp(1, keepdim=True), (weights * (targets != IGNORE_INDEX))[:, None]
     is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == targets.int()[:, None]
-    slope = ((bits - total).exp2() - is_target.float()) * weights
-    losses = total / LOG2_E - logits.gather(1, targets.clamp(min=0)[:, None])
+    slope = ((logits - total).exp() - is_target.float()) * weights
+    losses = total - logits.gather(1, targets.clamp(min=0)[:, None])
     return slope.to(logits.dtype), (losses * weights).sum()
 
 

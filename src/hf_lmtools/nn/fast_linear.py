@@ -22,7 +22,7 @@ def fast_linear(device: torch.device) -> AbstractContextManager:
 
 
 class _AlignedLinear(TorchFunctionMode):
-    """A GPU runs at a quarter of its speed on an odd number of columns, such as GPT-2's 50,257 logits."""
+    """A GPU runs at a fraction of its speed on an odd number of columns, such as GPT-2's 50,257 logits."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not (kwargs or types) and args[1].ndim == 2:
