@@ -16,7 +16,7 @@ def weight_checksum(module: nn.Module) -> str:
     It ignores the dtype that weights were loaded in, and their names and order, which Transformers changes between
     releases. It guards against accidents, not against tampering.
     """
-    total = torch.zeros(2, dtype=torch.int64)
+    total = torch.zeros(2, dtype=torch.int64, device="cpu")
     for parameter in loaded_parameters(module):
         sums = torch.zeros_like(total, device=parameter.device)
         for chunk in parameter.flatten().split(CHUNK):

@@ -1,8 +1,10 @@
 """Repeats a function as a CUDA graph. Launching a decoding step's kernels one by one takes longer than they run."""
 
+import gc
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +31,18 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may destroy an earlier graph at any moment, and CUDA then aborts the capture of this one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Replay:
     """Calls `function` plainly until a call has not waited for the GPU, which a graph cannot, and then replays it.
 
@@ -43,7 +57,7 @@ class Replay:
 
     def __call__(self, value: Tensor) -> Any:
         if self.can_capture and self.graph is None:
-            with _capture_lock, torch.cuda.device(value.device):
+            with _capture_lock, _no_collection(), torch.cuda.device(value.device):
                 self._capture(value.clone())
         if self.graph is not None:
             self.input.copy_(value)
