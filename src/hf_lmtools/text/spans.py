@@ -54,7 +54,7 @@ QUOTE = r'["\u201c-\u201e\xab\xbb\u2039\u203a\u201a\u2018\u300c-\u300f]|(?<=\u20
 APOSTROPHE = "\N{RIGHT SINGLE QUOTATION MARK}"
 
 _SPANS = regex.compile(f"(?P<literal>{'|'.join(LITERALS)})|(?P<number>{NUMBER})|(?P<quote>{QUOTE})")
-# Most lines are plain prose, and this tells so fifty times sooner. One emoji is a letter.
+# Most lines are plain prose, which this tells without trying each pattern. One emoji is a letter.
 _MAY_HAVE_SPANS = regex.compile(r"[^\p{L} ,.!?;:'-]|www\.|\N{INFORMATION SOURCE}")
 _WORD_OR_CHARACTER = regex.compile(rf"(?V1)[[\p{{L}}\p{{M}}]--[{UNSPACED_LETTERS}]]++|\X")
 
