@@ -1,6 +1,7 @@
 """The paths that only a GPU takes, each against the plain one."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_translation_equals_the_stock_loop_while_rows_leave(backbones, monkeypat
 
 
 def test_a_function_that_waits_for_the_gpu_is_not_captured(captures):
-    replay = Replay(lambda value: value * value.item())
+    replay = partial(Replay(), lambda value: value * value.item())
     assert [float(replay(torch.tensor(float(n), device="cuda"))) for n in range(6)] == [n * n for n in range(6)]
     assert not captures
 

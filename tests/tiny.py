@@ -1,7 +1,9 @@
 """Tiny random backbones of every supported family, with real tokenizer classes and no downloads."""
 
+import gc
 import json
 import string
+from contextlib import contextmanager
 
 import sentencepiece
 import torch
@@ -9,6 +11,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hf_lmtools import XBridgeCollator, XBridgeForConditionalGeneration, XBridgeProcessor
+from hf_lmtools.nn.steps import SlotLayer
 
 SENTENCES = [
     ("A dog runs.", "Ein Hund rennt.", "Un chien court."),
@@ -203,3 +206,15 @@ def write_corpus(folder):
         lines = [f"{text} {number}\n" for number in range(3) for text in texts]
         (folder / f"train.{language}").write_text("".join(lines), encoding="utf-8")
     return str(folder / "train")
+
+
+@contextmanager
+def no_cache_left_behind():
+    """In a reference cycle, a cache would keep its memory, and a CUDA graph could be destroyed during a capture."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+        assert not any(type(each) is SlotLayer for each in gc.get_objects())
+    finally:
+        gc.enable()

@@ -11,8 +11,8 @@ from hf_lmtools.nn import fast_linear
 def test_layers_give_the_same_through_onednn_and_keep_their_gradients(layer, monkeypatch):
     if not isinstance(context := fast_linear.fast_linear(torch.device("cpu")), fast_linear._OneDNNLinear):
         pytest.skip("needs oneDNN on x86")
-    states, calls, linear = torch.randn(3, 31, 13), [], fast_linear._linear
-    monkeypatch.setattr(fast_linear, "_linear", lambda *args: calls.append(1) or linear(*args))
+    states, calls, linear = torch.randn(3, 31, 13), [], fast_linear.onednn_linear
+    monkeypatch.setattr(fast_linear, "onednn_linear", lambda *args: calls.append(1) or linear(*args))
     expected = layer(states)
     with context:
         assert layer(states).requires_grad and not calls

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..models.xbridge.vocabularies import Vocabulary
+from ..nn.blocked_weights import with_blocked_weights
 from ..nn.checksum import weight_checksum
 from ..nn.ragged import pad_ids
 from .cache import cached_texts
@@ -67,7 +68,7 @@ def _write_batch(llm: PreTrainedModel, vocabulary: Vocabulary, seed: int) -> lis
         drawn = top.values.softmax(-1).multinomial(1, generator=generator)
         return scores.scatter_(1, top.indices.gather(1, drawn), torch.inf)
 
-    written = llm.generate(
+    written = with_blocked_weights(llm).generate(
         input_ids=ids.to(llm.device),
         attention_mask=mask.to(llm.device),
         logits_processor=[draw],

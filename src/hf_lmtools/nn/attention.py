@@ -5,6 +5,9 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from .thin_product import thin_product
 
 # On a CPU, matrix products beat the fused kernel severalfold in bf16, but their memory grows quadratically.
 MAX_MATMUL_LENGTH = 512
@@ -23,7 +26,16 @@ def attention_for_any_shape() -> Iterator[None]:
 
 
 def matmuls_are_faster(key: Tensor) -> bool:
-    return key.is_cpu and key.shape[2] <= MAX_MATMUL_LENGTH
+    return is_stored_transposed(key) or (key.is_cpu and key.shape[2] <= MAX_MATMUL_LENGTH)
+
+
+def stored_keys(keys: Tensor, room: int = 0) -> Tensor:
+    """With `room` more slots, as decoding steps read them fastest. On a CPU that is transposed, for `thin_product`."""
+    return F.pad(keys.mT, (0, room)).contiguous().mT if keys.is_cpu else F.pad(keys, (0, 0, 0, room))
+
+
+def is_stored_transposed(key: Tensor) -> bool:
+    return key.is_cpu and key.stride(3) != 1
 
 
 def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,15 +45,23 @@ def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask == 0, torch.finfo(dtype).min)
 
 
-def matmul_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scaling: float | None = None
-) -> tuple[Tensor, Tensor]:
-    """Returns the output `(batch, heads, seq, width)` and the weights. Heads that share keys need no copy of them."""
+def attention_weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scaling: float | None = None
+) -> Tensor:
+    """`(batch, key heads, rows, keys)`. The queries of heads that share keys become rows, which saves copying those."""
     batch, heads, length, width = query.shape
     groups, keys = key.shape[1:3]
     if is_causal:
         mask = query.new_full((length, keys), -torch.inf).triu_(keys - length + 1)
-    scores = (query * (scaling or width**-0.5)).reshape(batch, groups, -1, width) @ key.mT
-    scores = scores.view(batch, heads, length, keys)
-    weights = (scores if mask is None else scores + additive_mask(mask, scores.dtype)).softmax(-1).to(value.dtype)
-    return (weights.view(batch, groups, -1, keys) @ value).view(batch, heads, length, -1), weights
+    scores = thin_product((query * (scaling or width**-0.5)).reshape(batch, groups, -1, width), key.mT)
+    if mask is not None:
+        scores = scores.view(batch, heads, length, keys) + additive_mask(mask, scores.dtype)
+    return scores.softmax(-1).view(batch, groups, -1, keys)
+
+
+def matmul_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scaling: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the output `(batch, heads, seq, width)` and the weights."""
+    weights = attention_weights(query, key, mask, is_causal, scaling).to(value.dtype)
+    return thin_product(weights, value).view(*query.shape[:3], -1), weights.view(*query.shape[:3], -1)

@@ -11,26 +11,25 @@ logger = logging.get_logger("transformers.hf_lmtools")
 
 # One to two minutes of uncompiled work on an H100, where compiling takes 20 to 60 seconds.
 BREAK_EVEN_FLOPS = 2e16
+# About seven minutes on a CPU, where compiling takes up to one and saves a sixth.
+CPU_BREAK_EVEN_FLOPS_A_THREAD = 1e14
 MAX_GRAPHS_A_FUNCTION = 32  # one function serves several models, with and without gradients
 
 
 class Compiling:
     """Decides whether a model's layers run compiled.
 
-    A trainer that knows the job's size says so at the start. Otherwise compiling begins once the work done would have
-    paid for it.
+    Compiling begins once the work done would have paid for it, unless a trainer knows the job's size beforehand.
 
     Attributes:
-        enabled: `True` or `False` settles the matter; `None` leaves it to the work done.
+        enabled: `True` or `False` settles the matter; `None` leaves it to the work.
+        expected_flops: of the whole of a running job. It decides alone, so that a resumed run decides the same.
     """
 
     def __init__(self) -> None:
         self.enabled: bool | None = None
+        self.expected_flops: float | None = None
         self._flops = 0.0
-
-    def expect_work(self, flops: float) -> None:
-        if flops >= BREAK_EVEN_FLOPS:
-            self._flops += flops
 
     def add_work(self, flops: float) -> None:
         if not torch.compiler.is_compiling():
@@ -41,12 +40,17 @@ class Compiling:
             return False
         if self.enabled is not None:
             return self.enabled
-        return device.type == "cuda" and self._flops >= BREAK_EVEN_FLOPS and can_compile(device)
+        enough = {"cuda": BREAK_EVEN_FLOPS, "cpu": CPU_BREAK_EVEN_FLOPS_A_THREAD * torch.get_num_threads()}
+        return (self.expected_flops or self._flops) >= enough.get(device.type, torch.inf) and can_compile(device)
+
+    def is_on_for_inference(self, device: torch.device) -> bool:
+        """On a CPU, compiled layers would lose the faster products of `fast_linear` and `with_blocked_weights`."""
+        return (device.type != "cpu" or bool(self.enabled)) and self.is_on(device)
 
 
 @functools.cache
 def can_compile(device: torch.device) -> bool:
-    """It takes Triton, a C compiler and Python's headers, and a job should not end halfway for want of one."""
+    """It takes a compiler, Python's headers and on a GPU Triton, and no job should end for want of one."""
     try:
         torch.compile(lambda values: values + 1)(torch.ones(2, device=device))
     except Exception as error:

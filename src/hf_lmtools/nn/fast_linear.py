@@ -17,8 +17,12 @@ def fast_linear(device: torch.device) -> AbstractContextManager:
     """A context for inference. It changes only the rounding."""
     if device.type == "cuda":
         return _AlignedLinear()
+    return _OneDNNLinear() if runs_onednn(device) else nullcontext()
+
+
+def runs_onednn(device: torch.device) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    return _OneDNNLinear() if device.type == "cpu" and is_x86 and torch.backends.mkldnn.enabled else nullcontext()
+    return device.type == "cpu" and is_x86 and bool(torch.backends.mkldnn.enabled)
 
 
 class _AlignedLinear(TorchFunctionMode):
@@ -39,9 +43,9 @@ class _OneDNNLinear(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (kwargs or types or torch.compiler.is_compiling()):
             if function is F.linear and _suits(*args):
-                return _linear(*args)
+                return onednn_linear(*args)
             if function is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's layers
-                return _linear(args[1], args[2].T, args[0])
+                return onednn_linear(args[1], args[2].T, args[0])
         return function(*args, **kwargs or {})
 
 
@@ -51,5 +55,5 @@ def _suits(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return is_plain and is_inference and states.is_cpu and states.shape[:-1].numel() >= MIN_ROWS
 
 
-def _linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")  # what `torch.compile` emits
+def onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")  # as `torch.compile` emits

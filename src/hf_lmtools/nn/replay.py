@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .placement import is_on_one_device
 
 MAX_TRIALS = 3
+Step = Callable[[Tensor], Any]
 
 _capture_lock = threading.Lock()
 _of_this_thread = threading.local()
@@ -44,43 +45,44 @@ def _no_collection() -> Iterator[None]:
 
 
 class Replay:
-    """Calls `function` plainly until a call has not waited for the GPU, which a graph cannot, and then replays it.
+    """Calls a function plainly until a call has not waited for the GPU, which a graph cannot, and then replays it.
 
     The input must keep its shape, other tensors that the function reads must change in place only, and each call
     overwrites the last one's outputs. A thread may use only its newest `Replay` on a device, as they share memory.
+    The function is the same in every call. It is not kept, so that its owner and the graph are freed without a cycle.
     """
 
-    def __init__(self, function: Callable[[Tensor], Any], enabled: bool = True) -> None:
-        self.function, self.trials_left = function, MAX_TRIALS if enabled else 0
+    def __init__(self, enabled: bool = True) -> None:
+        self.trials_left = MAX_TRIALS if enabled else 0
         self.graph: torch.cuda.CUDAGraph | None = None
         self.can_capture = False
 
-    def __call__(self, value: Tensor) -> Any:
+    def __call__(self, function: Step, value: Tensor) -> Any:
         if self.can_capture and self.graph is None:
             with _capture_lock, _no_collection(), torch.cuda.device(value.device):
-                self._capture(value.clone())
+                self._capture(function, value.clone())
         if self.graph is not None:
             self.input.copy_(value)
             self.graph.replay()
             return self.output
         if value.is_cuda and self.trials_left:
             with _capture_lock:
-                return self._try(value)
-        return self.function(value)
+                return self._try(function, value)
+        return function(value)
 
-    def _try(self, value: Tensor) -> Any:
+    def _try(self, function: Step, value: Tensor) -> Any:
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                output = self.function(value)
+                output = function(value)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         self.trials_left -= 1
         self.can_capture = not any("called a synchronizing" in str(warning.message) for warning in caught)
         return output
 
-    def _capture(self, value: Tensor) -> None:
+    def _capture(self, function: Step, value: Tensor) -> None:
         # A finished graph's memory goes back only when the allocator is emptied, so each takes over the last one's.
         earlier = vars(_of_this_thread).setdefault("by_device", {})
         stream, last_graph = earlier.get(value.device) or (torch.cuda.Stream(), None)
@@ -89,7 +91,7 @@ class Replay:
         with torch.cuda.stream(stream):  # `torch.cuda.graph` would empty the allocator, which takes longer than this
             graph.capture_begin(last_graph and last_graph.pool(), capture_error_mode="thread_local")
             try:
-                self.output = self.function(value)
+                self.output = function(value)
             finally:
                 graph.capture_end()
         self.graph, earlier[value.device] = graph, (stream, graph)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Cache, DynamicLayer
 
+from .attention import stored_keys
 from .replay import Replay, can_replay
 
 # Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
@@ -27,7 +28,7 @@ class SlotLayer(DynamicLayer):
         return self.keys.index_copy_(2, self.cursor, key_states), self.values.index_copy_(2, self.cursor, value_states)
 
     def add_room(self, slots: int) -> None:
-        self.keys, self.values = (F.pad(states, (0, 0, 0, slots)) for states in (self.keys, self.values))
+        self.keys, self.values = stored_keys(self.keys, slots), F.pad(self.values, (0, 0, 0, slots))
 
     def get_seq_length(self, *args: Any) -> int:
         return self.length
@@ -37,15 +38,17 @@ class Steps:
     """Feeds one token a row to `forward`, as a CUDA graph where it can.
 
     Args:
-        forward: takes the token and which of the cache's slots each row sees, `(rows, slots)`, the token's included.
+        forward: takes the token and which of the cache's slots each row sees, `(rows, slots)`, the token's included,
+            and then `of_rows`. It should not refer to the owner of this, or the cache waits for the collector.
         cache: holds the prompts. Its layers are replaced.
         visible: which of its slots each row sees.
         model: what `forward` runs.
+        of_rows: other tensors with an entry for each row.
     """
 
-    def __init__(self, forward: Callable[[Tensor, Tensor], Any], cache: Cache, visible: Tensor, model: nn.Module):
+    def __init__(self, forward: Callable[..., Any], cache: Cache, visible: Tensor, model: nn.Module, *of_rows: Tensor):
         self.forward, self.visible, self.replays = forward, visible, visible.is_cuda and can_replay(model)
-        self.length = visible.shape[1]
+        self.length, self.of_rows = visible.shape[1], of_rows
         self.cursor = torch.tensor([self.length], device=visible.device)
         cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
         self.cursors = list((cursors | {self.cursor.device: self.cursor}).values())
@@ -55,8 +58,8 @@ class Steps:
     def __call__(self, token: Tensor) -> Any:
         if self.length == self.visible.shape[1]:
             self._make_room()
-        self.replay = self.replay or Replay(self._step, self.replays)
-        output = self.replay(token)
+        self.replay = self.replay or Replay(self.replays)
+        output = self.replay(self._step, token)
         self.length += 1
         for layer in self.layers:
             layer.length = self.length
@@ -65,9 +68,10 @@ class Steps:
     def shrink(self, kept: Tensor) -> None:
         """Follows the cache's `batch_select_indices`."""
         self.visible, self.replay = self.visible[kept], None
+        self.of_rows = tuple(each[kept] for each in self.of_rows)
 
     def _step(self, token: Tensor) -> Any:
-        output = self.forward(token, self.visible.index_fill_(1, self.cursor, True))
+        output = self.forward(token, self.visible.index_fill_(1, self.cursor, True), *self.of_rows)
         for cursor in self.cursors:
             cursor += 1
         return output

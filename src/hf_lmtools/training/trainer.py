@@ -9,6 +9,7 @@ from transformers.utils import PushInProgress
 
 from ..hub.leaks import check_loadable_by_others
 from ..hub.publishing import prepare
+from ..nn.compiling import Compiling
 from .run_folder import last_whole_checkpoint
 
 TIMINGS = ("runtime", "per_second", "preparation_time")
@@ -23,7 +24,12 @@ class BaseTrainer(Trainer):
             resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} has no whole checkpoint. Leave out `resume_from_checkpoint`.")
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            for part in self.model.modules():
+                if isinstance(getattr(part, "compiling", None), Compiling):
+                    part.compiling.expected_flops = None
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.args.hub_strategy not in ("end", "every_save"):

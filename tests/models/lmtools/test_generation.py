@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from hf_lmtools.nn.ragged import pad_ids
 from tests.models.lmtools.helpers import BLOCK, MASK, POSITIONS, make_model, random_ids
+from tests.tiny import no_cache_left_behind
 
 PROMPTS = [random_ids(length, seed=length) for length in (1, 4, 7)]
 SUREST = {"do_sample": False, "order": "confidence"}
@@ -42,6 +43,17 @@ def test_rows_that_end_leave_the_batch_and_the_text_is_the_stock_loops(positions
     expected = model.generate(ids, **settings, return_dict_in_generate=True).sequences
     model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
     assert torch.equal(model.generate(ids, **settings), expected) and rows[-1] < rows[0]
+
+
+@pytest.mark.parametrize(("objective", "settings"), [("causal", {}), ("block_diffusion", SUREST)])
+def test_a_cpus_shortcuts_change_no_token_and_leave_no_cache(monkeypatch, objective, settings):
+    model, (ids, mask), outputs = make_model(objective, head="corrected"), pad_ids(PROMPTS, 0, left=True), []
+    monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
+    for is_on in (False, True):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
+        with no_cache_left_behind():
+            outputs.append(model.generate(ids, attention_mask=mask, max_new_tokens=20, **settings))
+    assert torch.equal(*outputs)
 
 
 def test_a_callers_cache_is_filled_and_a_streamer_is_fed():

@@ -8,7 +8,7 @@ from transformers import DynamicCache, GenerationConfig
 from hf_lmtools.models.xbridge.translators import Translator
 from hf_lmtools.nn.ragged import pad_ids
 from tests import reference
-from tests.tiny import FRENCH, GERMAN, LLMS, TRANSLATORS, batch_of
+from tests.tiny import FRENCH, GERMAN, LLMS, TRANSLATORS, batch_of, no_cache_left_behind
 
 TEXTS = GERMAN[:3]
 SHORT = {"max_new_tokens": 6, "decoder_kwargs": {"max_new_tokens": 8}}
@@ -63,6 +63,28 @@ def test_kept_states_equal_teacher_forced_ones(backbones, llm, settings):
     _, expected, _ = reference.llm_pass(model, batch)
     assert_close(output.llm_states[output.english_mask], torch.cat(expected), atol=1e-4, rtol=1e-4)
     assert len(output.sequences) == len(texts)
+
+
+@pytest.mark.parametrize("setup", [{}, {"llm": "gpt2"}, {"translator": "mbart"}, {"translator": "t5"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
+def test_a_cpus_shortcuts_change_no_token(backbones, monkeypatch, setup, settings):
+    """Blocked weights, prompts read in groups, and attention as an embedding bag."""
+    model, processor = backbones.bridge(**setup)
+    model.add_llm_lora(r=2, init_lora_weights=False, target_modules=r".*(q_proj|c_fc)")
+    settings, outputs = settings | {"eos_token_id": early_end(model, processor)}, []
+    for is_on in (False, True):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
+        monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
+        for name in ("CPU_GROUP_TOKENS", "MIN_GROUP_OVER_SHARED"):
+            monkeypatch.setattr(f"hf_lmtools.models.xbridge.packing.{name}", 1 if is_on else 10**4)
+        torch.manual_seed(0)
+        outputs.append(dict(generate(model, processor, languages=["fr", "de"], **settings)))
+    assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def test_caches_are_freed_without_the_collector(backbones):
+    with no_cache_left_behind():
+        generate(*backbones.bridge())
 
 
 def test_cached_generation_equals_rerunning_the_whole_prefix(backbones):
@@ -147,9 +169,9 @@ def test_rows_that_have_ended_leave_the_batch(backbones):
 
 @pytest.mark.parametrize("llm", ["llama", "gpt2", "gemma3"])
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 5.0}, {"do_sample": True, "top_k": 5}], ids=str)
-@pytest.mark.parametrize("max_matmul_length", [0, 512])
-def test_packed_decoding_equals_the_stock_loop(backbones, monkeypatch, llm, settings, max_matmul_length):
-    monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", max_matmul_length)
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_packed_decoding_equals_the_stock_loop(backbones, monkeypatch, llm, settings, is_fused):
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.matmuls_are_faster", lambda key: not is_fused)
     model, processor = backbones.bridge(llm=llm)
     outputs = []
     for attention in ("packed_sdpa", "sdpa"):

@@ -63,16 +63,17 @@ def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
     assert_matches_reference(model, batch_of(processor), 1)
 
 
-def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.BY_ROW_LENGTHS", range(0))
+def test_the_fused_attention_that_gpus_use(backbones, monkeypatch):
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", 10**4)
     monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 
 
-@pytest.mark.parametrize("lengths", [range(0), range(10**4)], ids=["all rows at once", "row by row"])
-def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, lengths):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.BY_ROW_LENGTHS", lengths)
+@pytest.mark.parametrize("length", [10**4, 0], ids=["all rows at once", "row by row"])
+def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, length):
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", length)
+    monkeypatch.setattr("hf_lmtools.nn.row_attention.TILE_LENGTH", 4)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 

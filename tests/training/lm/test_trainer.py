@@ -1,5 +1,4 @@
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ from transformers import AutoModelForCausalLM, DataCollatorForLanguageModeling, 
 
 from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments, MuonAdamW, tokenizer_for
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
-from hf_lmtools.nn.compiling import BREAK_EVEN_FLOPS, Compiling, can_compile
 from hf_lmtools.training.lm import muon
 from tests.models.lmtools.helpers import HEADS, OBJECTIVES, SHAPE, make_model, random_ids
 from tests.tiny import ENGLISH, weights
@@ -132,23 +130,12 @@ def test_an_overflowed_fp16_step_is_skipped():
     assert_close(weights(model), before, atol=0, rtol=0)
 
 
-def test_a_machine_that_cannot_compile_does_without(monkeypatch):
-    def fail(graph, inputs):
-        raise FileNotFoundError("gcc")
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=fail))
-    assert not can_compile.__wrapped__(torch.device("cpu"))
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    assert can_compile.__wrapped__(torch.device("cpu"))
-
-
-def test_only_a_long_job_on_a_gpu_is_compiled(monkeypatch):
+@pytest.mark.parametrize(("break_even", "expected"), [(1.0, True), (1e30, False)])
+def test_a_runs_size_decides_from_its_first_step_whether_it_is_compiled(tmp_path, monkeypatch, break_even, expected):
+    monkeypatch.setattr("hf_lmtools.nn.compiling.CPU_BREAK_EVEN_FLOPS_A_THREAD", break_even)
     monkeypatch.setattr("hf_lmtools.nn.compiling.can_compile", lambda device: True)
-    gpu, unplanned = torch.device("cuda"), Compiling()
-    for share, expected in ((0.6, False), (0.6, True)):
-        unplanned.add_work(share * BREAK_EVEN_FLOPS)
-        assert unplanned.is_on(gpu) == expected and not unplanned.is_on(torch.device("cpu"))
-    for share in (0.5, 2):
-        planned = Compiling()
-        planned.expect_work(share * BREAK_EVEN_FLOPS)
-        assert planned.is_on(gpu) == (share > 1)
+    model = make_model("causal")
+    model.model.compiling.add_work(0 if expected else 1e40)
+    with torch.compiler.set_stance("force_eager"):
+        LMTrainer(model, LMTrainingArguments(tmp_path, **BRIEF | {"max_steps": 1}), train_dataset=ROWS).train()
+    assert model.model.ran_compiled == expected and model.model.compiling.expected_flops is None

@@ -1,6 +1,7 @@
 import datasets
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from transformers import AutoModel, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
@@ -31,6 +32,22 @@ def test_a_step_is_the_reference_step_however_it_is_split(backbones, tmp_path, s
     assert_close(trained(model), after_reference_steps(backbones, stage))
     logged = {name: value for name, value in trainer.state.log_history[0].items() if name.endswith("loss")}
     assert logged == pytest.approx({name: value.item() for name, value in expected.items()}, rel=1e-5)
+
+
+@pytest.mark.parametrize("activation_checkpointing", [False, True])
+def test_a_long_run_is_compiled_from_its_first_step_and_takes_the_same_one(
+    backbones, tmp_path, monkeypatch, activation_checkpointing
+):
+    monkeypatch.setattr("hf_lmtools.nn.compiling.CPU_BREAK_EVEN_FLOPS_A_THREAD", 1.0)
+    monkeypatch.setattr("hf_lmtools.nn.compiling.Compiling.add_work", lambda *arguments: None)
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", 0)
+    monkeypatch.setattr("hf_lmtools.nn.compiling.can_compile", lambda device: True)
+    (model, processor), counter = backbones.bridge(), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=counter):
+        make_trainer(model, processor, tmp_path, activation_checkpointing=activation_checkpointing).train()
+    assert counter.frame_count and not model.compiling.is_on(model.device)
+    assert_close(trained(model), after_reference_steps(backbones, 1))
 
 
 def test_two_processes_take_the_steps_of_one(backbones, tmp_path):

@@ -159,7 +159,8 @@ class LMToolsModel(LMToolsPreTrainedModel):
 
     def _infers_compiled(self, hidden: Tensor, cache: Cache | None) -> bool:
         """Not over a cache that grows, which would have to be traced too."""
-        if self.training or torch.is_grad_enabled() or is_capturing(hidden) or not self.compiling.is_on(hidden.device):
+        is_plain_inference = not (self.training or torch.is_grad_enabled() or is_capturing(hidden))
+        if not (is_plain_inference and self.compiling.is_on_for_inference(hidden.device)):
             return False
         is_fixed = cache is None or {getattr(layer, "is_fixed", False) for layer in cache.layers} == {True}
         return is_fixed and can_replay(self)

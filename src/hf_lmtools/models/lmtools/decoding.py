@@ -41,16 +41,16 @@ class CausalDecoding(ShrinkingDecoding):
         )
 
     def start(self, model: Any, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
-        self.cache, mask, positions = (model_inputs[name] for name in ("cache", "attention_mask", "position_ids"))
-        logits = model(input_ids, mask, positions, self.cache, logits_to_keep=1).logits[:, -1]
+        cache, mask, positions = (model_inputs[name] for name in ("cache", "attention_mask", "position_ids"))
+        logits = model(input_ids, mask, positions, cache, logits_to_keep=1).logits[:, -1]
         document, positions, _ = model.model.locate(input_ids, mask, positions)
-        self.position, self.longest = positions[:, -1:].clone(), int(positions[:, -1].max()) + 1
+        self.cache, self.longest = cache, int(positions[:, -1].max()) + 1
 
-        def forward(tokens: Tensor, seen: Tensor) -> Tensor:
-            places = Places(tokens, self.position.add_(1), tokens)  # under a 4D mask, only the position is read
-            return model(tokens, seen[:, None, None], cache=self.cache, places=places).logits[:, -1]
+        def forward(tokens: Tensor, seen: Tensor, position: Tensor) -> Tensor:
+            places = Places(tokens, position.add_(1), tokens)  # under a 4D mask, only the position is read
+            return model(tokens, seen[:, None, None], cache=cache, places=places).logits[:, -1]
 
-        self.steps = Steps(forward, self.cache, document == document[:, -1:], model)
+        self.steps = Steps(forward, cache, document == document[:, -1:], model, positions[:, -1:].clone())
         return logits
 
     def step(self, model: Any, tokens: Tensor, running: Tensor) -> Tensor:
@@ -62,7 +62,6 @@ class CausalDecoding(ShrinkingDecoding):
     def shrink(self, kept: Tensor) -> None:
         self.cache.batch_select_indices(kept)
         self.steps.shrink(kept)
-        self.position = self.position[kept]
 
 
 class BlockReader:
@@ -72,7 +71,7 @@ class BlockReader:
         self.backbone, self.ids, self.size = backbone, ids, block_size
         self.places, self.columns = backbone.locate(ids, is_real, None), torch.arange(ids.shape[1], device=ids.device)
         self.cache, self.use_cache, self.finished = DynamicCache(), use_cache, 0
-        self.replay = Replay(self._read) if ids.is_cuda and can_replay(backbone) else None
+        self.replay = Replay() if ids.is_cuda and can_replay(backbone) else None
 
     def states(self, start: int) -> Tensor:
         stop, first = start + self.size, self.finished
@@ -84,7 +83,7 @@ class BlockReader:
         elif self.replay is not None and start - self.finished <= self.size:
             # Always two blocks: the one before may have just been finished, and a GPU takes no longer for it.
             first = max(start - self.size, 0)
-            states = self.replay(self.columns[first : first + 2 * self.size])
+            states = self.replay(self._read, self.columns[first : first + 2 * self.size])
         else:
             states = self._read(self.columns[first:stop])
         self.finished = start

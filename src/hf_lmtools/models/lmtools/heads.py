@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...nn.blocked_weights import BlockableLinear
 from .configuration_lmtools import LMToolsConfig
 
 BARRED_LOGIT = -1e4
@@ -13,7 +14,7 @@ BARRED_LOGIT = -1e4
 ALIGNED_VOCABULARY = 64
 
 
-class Head(nn.Linear):
+class Head(BlockableLinear):
     """`logit_i = (weight + correction_up @ correction_down)_i . h`. Tying makes `weight` the embedding table.
 
     Args:
@@ -49,7 +50,7 @@ class Head(nn.Linear):
         return self.logits(hidden) if loss is None else loss(self, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.weight, self._bias(self.weight))
+        logits = self.project(hidden, self._bias(self.weight))
         if self.correction_up is None or self.correction_down is None:
             return logits
         return logits + F.linear(F.linear(hidden, self.correction_down), self.correction_up)

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...nn.attention import matmul_attention, matmuls_are_faster
+from ...nn.attention import is_stored_transposed, matmul_attention, matmuls_are_faster
 from .configuration_lmtools import LMToolsConfig
 from .positions import rotate
 
@@ -49,12 +49,12 @@ class Attention(nn.Module):
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
 
-        weights = None
+        weights, tokens = None, hidden.shape[0] * hidden.shape[1]
         if isinstance(shared.mask, BlockMask):
             output = flex_attention(query, key, value, block_mask=shared.mask)
         elif self.config._attn_implementation == "eager":
             output, weights = matmul_attention(query, key, value, shared.mask, shared.is_causal)
-        elif matmuls_are_faster(key) and hidden.shape[0] * hidden.shape[1] >= MIN_MATMUL_TOKENS:
+        elif is_stored_transposed(key) or (matmuls_are_faster(key) and tokens >= MIN_MATMUL_TOKENS):
             output, _ = matmul_attention(query, key, value, shared.mask, shared.is_causal)
         else:
             output = F.scaled_dot_product_attention(query, key, value, shared.mask, is_causal=shared.is_causal)

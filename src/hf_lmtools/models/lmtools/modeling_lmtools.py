@@ -11,6 +11,7 @@ from transformers import Cache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
+from ...nn.blocked_weights import with_blocked_weights
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
 from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
 from .configuration_lmtools import LMToolsConfig
@@ -175,7 +176,7 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
         """The loop that `generate` calls for greedy search and sampling."""
         loop = CausalDecoding() if CausalDecoding.suits(self, input_ids, **arguments) else GenerationMixin._sample
-        return loop(self, input_ids, **arguments)
+        return loop(with_blocked_weights(self), input_ids, **arguments)
 
 
 class LMToolsForMaskedLM(LMToolsWithHead):

@@ -10,12 +10,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ...nn.attention import matmul_attention, matmuls_are_faster
+from ...nn.row_attention import row_attention
 from .packing import Packing, Rows
 
 PACKED_ATTENTION = "packed_sdpa"
 PROBE_TOLERANCE = 5e-3
 MAX_FLASH_WIDTH = 256
-BY_ROW_LENGTHS = range(96, 1024)  # shorter rows are not worth a call each, and longer ones' scores take too much memory
+MIN_ROW_LENGTH = 96  # on a CPU, shorter rows are not worth a call each
 
 
 @torch.no_grad()
@@ -68,10 +69,10 @@ def packed_attention(
     is_ours, is_causal = packing is not None or query.shape[2] == 1, False
     if packing is not None:
         key_packing = packing if memory_packing is None or module.is_causal else memory_packing
-        if is_plain and (_has_flash_kernel(query, value) or _is_faster_by_row(key, key_packing)):
-            key, value = (key_packing.whole_rows(states[0].transpose(0, 1)) for states in (key, value))
-            attend = _attention_by_row if key.is_cpu else _ragged_attention
-            return attend(query[0].transpose(0, 1), key, value, packing, key_packing, kwargs.get("scaling"))[None], None
+        if is_plain and (
+            key_packing.mask.shape[1] >= MIN_ROW_LENGTH if key.is_cpu else _has_flash_kernel(query, value)
+        ):
+            return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
         query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
         key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
         kwargs["is_causal"] = is_causal = key_packing.is_causal
@@ -94,20 +95,6 @@ def packed_attention(
     return output if packing is None else packing.pack(output), None
 
 
-def _is_faster_by_row(key: Tensor, keys: Packing) -> bool:
-    return key.is_cpu and not torch.compiler.is_compiling() and keys.mask.shape[1] in BY_ROW_LENGTHS
-
-
-def _attention_by_row(
-    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
-) -> Tensor:
-    """No padding is computed, and one row's scores stay in the CPU's cache, which a batch's do not."""
-    query_lengths, key_lengths = queries.starts.diff().tolist(), keys.key_starts.diff().tolist()
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
-    rows = zip(query.split(query_lengths, 2), key.split(key_lengths, 2), value.split(key_lengths, 2), strict=True)
-    return torch.cat([matmul_attention(*row, None, keys.is_causal, scaling)[0][0].transpose(0, 1) for row in rows])
-
-
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     fits = value.dtype == torch.bfloat16 and width == value.shape[-1] and width % 8 == 0 and width <= MAX_FLASH_WIDTH
@@ -117,12 +104,14 @@ def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
 def _ragged_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
 ) -> Tensor:
-    """FlashAttention on the packed rows as they are. Its causal mask ends at a row's last key, so more may lead."""
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    """On the packed rows as they are. A causal mask ends at a row's last key, so a shared start may lead."""
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    inputs = (query, keys.whole_rows(key), keys.whole_rows(value), queries.starts, keys.key_starts)
+    if key.is_cpu:
+        return row_attention(*inputs, keys.is_causal, scaling or query.shape[-1] ** -0.5)[None]
     # The kernel under `varlen_attn`, whose arguments for heads that share keys differ between torch versions.
-    lengths = (queries.starts, keys.key_starts, queries.mask.shape[1], keys.mask.shape[1])
-    attention = torch.ops.aten._flash_attention_forward
-    return attention(query, key, value, *lengths, 0.0, keys.is_causal, False, scale=scaling)[0]
+    attention, longest = torch.ops.aten._flash_attention_forward, (queries.mask.shape[1], keys.mask.shape[1])
+    return attention(*inputs, *longest, 0.0, keys.is_causal, False, scale=scaling)[0][None]
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from ...nn.attention import additive_mask
+from ...nn.attention import additive_mask, stored_keys
 from ...nn.decoding import ShrinkingDecoding
 from ...nn.steps import Steps
 from .llm import LLMRunner, body_of
@@ -28,15 +28,12 @@ class LLMDecoding(ShrinkingDecoding):
         self._states: list[tuple[Tensor, Tensor]] = []
 
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
-        packing, cache = Packing.of(self.rows), DynamicCache()
-        body_of(model)(**packing.model_inputs(self.embeds), cache=cache, use_cache=True)
-
-        # The packed cache is spread into rows without their last tokens, which the first step reads again.
         running = torch.arange(len(input_ids), device=input_ids.device)
         prompts = running // (len(input_ids) // len(self.embeds))  # `num_return_sequences` repeats them
-        tokens, visible = packing.to_grid[prompts, :-1], self.rows.mask[prompts, 1:]
-        for layer in cache.layers:
-            layer.keys, layer.values = (states[0][:, tokens].transpose(0, 1) for states in (layer.keys, layer.values))
+        cache = _joined([self._read_prompts(model, group) for group in self.rows.groups()])
+        if len(prompts) > len(self.embeds):
+            cache.batch_select_indices(prompts)
+        visible = self.rows.mask[prompts, 1:]
         llm, runner = self.runner.for_decoding(model), self.runner
 
         def forward(embeds: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,12 +63,29 @@ class LLMDecoding(ShrinkingDecoding):
             states[running, step] = seen
         return states
 
+    def _read_prompts(self, model: PreTrainedModel, group: slice) -> DynamicCache:
+        """Their cache in rows, without their last tokens, which the first step reads again."""
+        packing, cache = Packing.of(self.rows[group]), DynamicCache()
+        body_of(model)(**packing.model_inputs(self.embeds[group]), cache=cache, use_cache=True)
+        tokens = packing.to_grid[:, :-1]
+        for layer in cache.layers:
+            layer.keys, layer.values = (states[0][:, tokens].transpose(0, 1) for states in (layer.keys, layer.values))
+        return cache
+
     def _advance(self, embeds: Tensor, running: Tensor) -> Tensor:
         self.runner.count_decoding_step(embeds)
         logits, states = self.steps(embeds)
         if self.keep_states:
             self._states.append((running, states.clone()))
         return logits
+
+
+def _joined(caches: list[DynamicCache]) -> DynamicCache:
+    """The first, with the others' rows added."""
+    for layers in zip(*(cache.layers for cache in caches), strict=True) if len(caches) > 1 else ():
+        layers[0].keys = torch.cat([layer.keys for layer in layers])
+        layers[0].values = torch.cat([layer.values for layer in layers])
+    return caches[0]
 
 
 class TranslatorDecoding(ShrinkingDecoding):
@@ -96,16 +110,19 @@ class StackDecoding(TranslatorDecoding):
     """Runs the decoder's layers as `Steps`. Its positions stay outside, since they read the length on the host."""
 
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
-        logits, layers = super().start(model, input_ids, model_inputs), model.get_decoder().layers
+        logits, layers, cache = super().start(model, input_ids, model_inputs), model.get_decoder().layers, self.cache
+        for layer in cache.cross_attention_cache.layers:
+            layer.keys = stored_keys(layer.keys)
 
-        def forward(hidden: Tensor, seen: Tensor) -> Tensor:
-            mask, memory_mask = (additive_mask(each[:, None, None].bool(), hidden.dtype) for each in (seen, self.mask))
+        def forward(hidden: Tensor, seen: Tensor, memory: Tensor, memory_mask: Tensor) -> Tensor:
+            mask = additive_mask(seen[:, None, None], hidden.dtype)
+            memory_mask = additive_mask(memory_mask[:, None, None].bool(), hidden.dtype)
             for layer in layers:
-                hidden = layer(hidden, mask, self.memory, encoder_attention_mask=memory_mask, cache=self.cache)
+                hidden = layer(hidden, mask, memory, encoder_attention_mask=memory_mask, cache=cache)
             return hidden
 
         visible = torch.ones_like(input_ids, dtype=torch.bool)
-        self.steps = Steps(forward, self.cache.self_attention_cache, visible, model)
+        self.steps = Steps(forward, cache.self_attention_cache, visible, model, self.memory, self.mask)
         self.model: nn.Module = with_stack(model, "model.decoder.layers", self.steps)
         return logits
 

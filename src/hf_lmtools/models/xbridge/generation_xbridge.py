@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
+from ...nn.blocked_weights import with_blocked_weights
 from ...nn.ragged import length_mask, unflatten
 from .attention import can_pack
 from .decoding import LLMDecoding
@@ -91,7 +92,7 @@ def answer_in_english(
 ) -> XBridgeGenerationOutput:
     """Runs the LLM on `prompt`: the source's ids and mask, which are `None` for the bare LLM, and the prompt's."""
     input_ids, attention_mask, prompt_ids, prompt_mask = prompt
-    llm, settings.return_dict_in_generate = bridge.llm_for(input_ids), False
+    llm, settings.return_dict_in_generate = with_blocked_weights(bridge.llm_for(input_ids)), False
     decoding = None
     if can_pack(llm, prompt_ids.shape[1] + settings.max_new_tokens) and LLMDecoding.supports(settings, kwargs):
         rows = Rows.of(prompt_ids, prompt_mask)

@@ -54,7 +54,7 @@ class LLMRunner:
         if can_pack(llm, embeds.shape[1]):
             packing = Packing.of(rows)
             self.compiling.add_work(self.flops_a_token * len(packing.to_packed) * (1 + embeds.requires_grad))
-            compile = self.compiles(llm)
+            compile = self.compiling.is_on(llm.device) and _is_compilable(llm)
             inputs, wanted = packing.model_inputs(embeds), packing.to_grid[predicts_answer]
         else:
             inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
@@ -84,15 +84,15 @@ class LLMRunner:
                 loss = chunked_cross_entropy(nn.Identity(), output, targets)
         return kept[0], loss
 
-    def compiles(self, model: PreTrainedModel) -> bool:
-        return self.compiling.is_on(model.device) and model._can_compile_fullgraph and is_on_one_device(model)
-
     def count_decoding_step(self, embeds: Tensor) -> None:
-        self.compiling.add_work(self.flops_a_token * max(len(embeds), TOKENS_IN_THE_TIME_OF_A_STEP))
+        if not embeds.is_cpu:
+            self.compiling.add_work(self.flops_a_token * max(len(embeds), TOKENS_IN_THE_TIME_OF_A_STEP))
 
     def for_decoding(self, llm: PreTrainedModel) -> PreTrainedModel:
         """The LLM, compiled if that pays by now. Its cache must then be that of `Steps`."""
-        return self._with_layers(llm, lambda index: partial(_call_on_own_cache, index)) if self.compiles(llm) else llm
+        if self.compiling.is_on_for_inference(llm.device) and _is_compilable(llm):
+            return self._with_layers(llm, lambda index: partial(_call_on_own_cache, index))
+        return llm
 
     def _with_layers(self, llm: PreTrainedModel, caller: Callable[[int], Callable[..., Any]]) -> PreTrainedModel:
         """A view in which layer `index` runs as `caller(index)(layer, ...)`. Hooks on the layers stay outside."""
@@ -114,6 +114,10 @@ class LLMRunner:
             return False
         logits = _logits(llm, hidden[0])
         return logits.shape == expected.shape and torch.equal(logits.float(), expected.float())
+
+
+def _is_compilable(llm: PreTrainedModel) -> bool:
+    return llm._can_compile_fullgraph and is_on_one_device(llm)
 
 
 def _tap(module: nn.Module, receive: Callable[[Tensor], None]) -> RemovableHandle:

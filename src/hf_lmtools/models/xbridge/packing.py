@@ -10,6 +10,8 @@ from ...nn.ragged import length_mask, unflatten
 
 SOURCE_SLOT = -1
 """Stands in `prompt_ids` for one mapped encoder state, or for the boundary vector after the last of them."""
+# Larger activations leave a CPU's cache, and the allocator hands them back to the system after each layer.
+CPU_GROUP_TOKENS, MIN_GROUP_OVER_SHARED = 1024, 16
 
 
 def as_context(ids: Any) -> Any:
@@ -52,6 +54,18 @@ class Rows:
         """Drops the padding, wherever it was."""
         mask = length_mask(real.sum(1))
         return cls(unflatten(ids[real.bool()], mask), mask)
+
+    def __getitem__(self, group: slice) -> "Rows":
+        return Rows(self.ids[group], self.mask[group])
+
+    def groups(self) -> list[slice]:
+        """Which prompts to read at once. Each group reads the shared start anew."""
+        if not self.ids.is_cpu:
+            return [slice(None)]
+        shared, rows = self.shared_length(), len(self.ids)
+        count = int(self.mask[:, shared:].sum()) // max(CPU_GROUP_TOKENS, MIN_GROUP_OVER_SHARED * shared)
+        size = -(-rows // max(count, 1))
+        return [slice(start, start + size) for start in range(0, rows, size)]
 
     def shared_length(self) -> int:
         """How many tokens before the mapped text are the same in every row, and so need computing only once."""

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, St
 from transformers.modeling_outputs import BaseModelOutput
 
 from ...nn.attention import attention_for_any_shape
+from ...nn.blocked_weights import with_blocked_weights
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
 from ...nn.views import with_modules
 from .attention import PACKED_ATTENTION
@@ -145,7 +146,7 @@ class Translator:
             settings.max_length, settings.max_new_tokens = start_ids.shape[1] + settings.max_new_tokens, None
         if TranslatorDecoding.supports(settings, arguments):
             arguments["custom_generate"] = StackDecoding() if self.family.has_plain_stacks else TranslatorDecoding()
-        return self.model.generate(
+        return with_blocked_weights(self.model).generate(
             encoder_outputs=BaseModelOutput(last_hidden_state=memory),
             attention_mask=mask,
             decoder_input_ids=start_ids,

@@ -25,7 +25,7 @@ class LMTrainingArguments(TrainingArguments):
     """`TrainingArguments` with defaults for training a small model from scratch."""
 
     muon: bool = option(True, "Trains the layers' matrices with Muon. If false, `optim` trains everything.")
-    compile_layers: bool | None = option(None, "By default, on a GPU when the run is long enough to earn it back.")
+    compile_layers: bool | None = option(None, "By default, when the run is long enough to earn it back.")
     bf16: bool | None = option(None, "Mixed precision. By default, where the hardware has instructions for it.")
     learning_rate: float = option(6e-3, "The peak rate, of Muon and AdamW alike.")
     weight_decay: float = option(0.1, "Of all weights but the norms' gains.")
@@ -72,8 +72,10 @@ class LMTrainer(BaseTrainer):
         if (backbone := self._backbone()) is not None:
             if self.options.compile_layers is not None:
                 backbone.compiling.enabled = self.options.compile_layers
-            batches = (self.state.max_steps - self.state.global_step) * self.args.gradient_accumulation_steps
-            backbone.compiling.expect_work(batches * backbone.training_flops(_tokens(inputs)))
+            batches = self.state.max_steps * self.args.gradient_accumulation_steps
+            flops = batches * backbone.training_flops(_tokens(inputs))
+            # The most so far, or batches of several lengths would turn it on and off.
+            backbone.compiling.expected_flops = max(flops, backbone.compiling.expected_flops or 0)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def trained_model(self) -> Any:

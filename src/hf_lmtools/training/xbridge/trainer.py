@@ -17,8 +17,10 @@ from transformers import TrainingArguments
 from ...data.collator import XBridgeCollator
 from ...models.xbridge.losses import LOSS_NAMES, count_loss_items
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from ...models.xbridge.packing import Packing, Rows
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.stages import STAGES
+from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.placement import is_sharded
 from ..options import option
 from ..trainer import BaseTrainer
@@ -46,6 +48,7 @@ class XBridgeTrainingArguments(TrainingArguments):
     predict_with_generate: bool = option(False, "Hands `compute_metrics` generated ids, and the targets' as labels.")
     generation_max_length: int | None = option(None, "The most tokens of an English answer there.")
     generation_num_beams: int | None = option(None, "The LLM's beams there.")
+    compile_layers: bool | None = option(None, "By default, when the run is long enough to earn it back.")
     shard_llm: bool = option(False, "On several processes, shards the frozen LLM's layers with FSDP2.")
     remove_unused_columns: bool = option(False, "Rows hold text, all of which the collator needs.")
     ddp_find_unused_parameters: bool | None = option(False, "Each stage uses all that it trains.")
@@ -84,6 +87,8 @@ class XBridgeTrainer(BaseTrainer):
         self.bridge = model.get_base_model() if hasattr(model, "get_base_model") else model
         if self.options.stage is not None:
             self.bridge.set_stage(self.options.stage)
+        if self.options.compile_layers is not None:
+            self.bridge.compiling.enabled = self.options.compile_layers
         if data_collator is None:
             if processing_class is None:
                 raise ValueError("XBridgeTrainer needs the bridge's processor. Pass it as `processing_class`.")
@@ -123,24 +128,35 @@ class XBridgeTrainer(BaseTrainer):
         for rows in (self.train_dataset, self.eval_dataset):
             collator.check(() if rows is None or isinstance(rows, dict) else rows)
         self._schedule = schedule = self._plan()
+        batches = ScheduledBatches(schedule, self.train_dataset, collator)
+        self._expect_work(batches[0], self._total_batches() / schedule.passes)
         if schedule.passes > 1 or (self._llm_states_are_fixed() and self.options.decoder_warm_start_steps):
             self.kept_states = KeptStates(self.bridge, collator, schedule.batch_size)
         return ScheduledLoader(
-            ScheduledBatches(schedule, self.train_dataset, collator),
+            batches,
             batch_sampler=BatchNumbers(schedule.batches_per_epoch),
             collate_fn=itemgetter(0),
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
         )
 
+    def _expect_work(self, batch: dict[str, Any], count: float) -> None:
+        prompts = Packing.of(Rows.of(batch["prompt_ids"], batch["prompt_attention_mask"]))
+        tokens = len(prompts.to_packed) + int((batch["labels"] != IGNORE_INDEX).sum())
+        passes = 1 if self._llm_states_are_fixed() else 2  # forward, and back to the inputs
+        self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.llm_runner.flops_a_token
+
+    def _batches_an_epoch(self) -> int:
+        return math.ceil(len(self.train_dataset) / (self._train_batch_size * self.args.world_size))
+
+    def _total_batches(self) -> float:
+        if self.args.max_steps > 0:
+            return self.args.max_steps * self.args.gradient_accumulation_steps
+        return self.args.num_train_epochs * self._batches_an_epoch()
+
     def _plan(self) -> Schedule:
         args, rows, batch_size = self.args, len(self.train_dataset), self._train_batch_size
-        per_epoch = math.ceil(rows / (batch_size * args.world_size))
-        total = (
-            args.max_steps * args.gradient_accumulation_steps
-            if args.max_steps > 0
-            else args.num_train_epochs * per_epoch
-        )
+        total, per_epoch = self._total_batches(), self._batches_an_epoch()
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
         block_batches = max(1, min(self.options.state_buffer_rows // batch_size, math.ceil(total / passes)))
         seed = args.seed if args.data_seed is None else args.data_seed
