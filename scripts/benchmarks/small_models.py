@@ -52,13 +52,15 @@ def flops_a_token(model: Any) -> float:
     return 2 * (reads * weights_in(model) + scores * VOCAB * WIDTH)
 
 
-def train(make_model: Any, stock: bool = False, packed: bool = False, **options: Any) -> Measurement:
+def train(
+    make_model: Any, stock: bool = False, packed: bool = False, compile: bool = True, **options: Any
+) -> Measurement:
     model, tokens = make_model(), STEPS * ROWS * LENGTH
 
     def run(shared: dict[str, Any]) -> None:
         shared |= {"per_device_train_batch_size": ROWS, **options}
         if not isinstance(model, GPT2LMHeadModel):
-            model.model.compiling.enabled = ON_GPU  # as in any run of a few minutes
+            model.model.compiling.enabled = compile  # as in any run of several minutes
         if stock:
             Trainer(model, TrainingArguments(**shared, bf16=fast_dtype() == torch.bfloat16), None, rows(packed)).train()
         else:
@@ -78,7 +80,7 @@ def train_by_command() -> Measurement:
         (folder / "text.txt").write_text("\n".join(" ".join(random.choice(vocabulary, length)) for length in lengths))
         flags = {"data": folder / "text.txt", "output_dir": folder / "out", "max_steps": steps, "model": SHAPE}
         flags |= {"tokenizer": "word", "vocab_size": VOCAB, "sequence_length": LENGTH, "batch_size": ROWS}
-        run_command("train", "lm", **flags, training=shared | {"compile_layers": ON_GPU})
+        run_command("train", "lm", **flags, training=shared | {"compile_layers": True})
 
     watch = timed_training(run, WARM_UP_STEPS, STEPS)
     return watch.measurement(STEPS * ROWS * LENGTH, "tokens")
@@ -97,10 +99,11 @@ def generate(make_model: Any, batch: int, **settings: Any) -> Measurement:
 
 def cases(args: Any) -> Iterator[Case]:
     yield Case(baseline := "train GPT-2, Trainer", partial(train, gpt2, stock=True))
-    if ON_GPU:
-        yield Case(f"{baseline} with torch_compile", partial(train, gpt2, stock=True, torch_compile=True), baseline)
+    yield Case(f"{baseline} with torch_compile", partial(train, gpt2, stock=True, torch_compile=True), baseline)
     yield Case("train causal, Trainer", partial(train, ours, stock=True), baseline)
+    yield Case("train causal, LMTrainer with AdamW", partial(train, ours, muon=False), baseline)
     yield Case("train causal, LMTrainer", partial(train, ours), baseline)
+    yield Case("train causal, LMTrainer, uncompiled", partial(train, ours, compile=False), baseline)
     yield Case(packed := "train causal, LMTrainer, packed", partial(train, ours, packed=True), baseline)
     yield Case("train causal, command", train_by_command, packed, work_of=packed)
     yield Case("train masked, LMTrainer", partial(train, partial(ours, "masked")), baseline)

@@ -32,10 +32,10 @@ def bridge() -> Any:
         return XBridgeForConditionalGeneration.from_backbones(**backbones()).to(DEVICE)
 
 
-def draw_lengths(count: int, workload: str) -> list[list[int]]:
+def draw_lengths(count: int, workload: str, seed: int = 0) -> list[list[int]]:
     """Each row's tokens of source, prompt, English answer and target."""
     *medians, sigma = WORKLOADS[workload]
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     size = random.lognormal(0, sigma, count).clip(0.15, 4)
     source_spread, target_spread = random.uniform(0.85, 1.15, (2, count))
     factors = np.stack([size * source_spread, size**0.5, size, 1.25 * size * target_spread], axis=1)
@@ -60,9 +60,14 @@ def make_batch(lengths: list[list[int]], languages: int = 1) -> Batch:
     return batch | {"tgt_lang_mask": torch.ones_like(batch["tgt_lang_ids"])}
 
 
-def shuffled_batches(workload: str, size: int) -> list[Batch]:
-    lengths = draw_lengths(size * STEPS, workload)
+def shuffled_batches(workload: str, size: int, seed: int = 0) -> list[Batch]:
+    lengths = draw_lengths(size * STEPS, workload, seed)
     return [make_batch(lengths[start : start + size]) for start in range(0, len(lengths), size)]
+
+
+def warm_up_batches(workload: str, size: int) -> list[Batch]:
+    """Of other lengths than the timed ones: a CPU builds a kernel for each new shape, and real batches bring those."""
+    return shuffled_batches(workload, size, seed=1)[:2]
 
 
 def on_device(batch: Batch) -> Batch:
@@ -93,8 +98,9 @@ def training_work(model: Any, batches: list[Batch], epochs: int = 1) -> Work:
 
 
 def train(
-    stage: int, workload: str, size: int, epochs: int = 1, compile: bool = ON_GPU, padded: bool = False
+    stage: int, workload: str, size: int, epochs: int = 1, compile: bool = True, padded: bool = False
 ) -> Measurement:
+    """Compiled by default, as any run of several minutes is."""
     model, batches = prepared(stage, compile).train(), list(map(on_device, shuffled_batches(workload, size)))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-5, fused=True)
 
@@ -106,7 +112,7 @@ def train(
             optimizer.step()
             optimizer.zero_grad()
 
-    watch = timed(partial(run, batches[-2:] if ON_GPU else [make_batch([[3] * 4] * 2)]), partial(run, batches))
+    watch = timed(partial(run, list(map(on_device, warm_up_batches(workload, size)))), partial(run, batches))
     return watch.measurement(epochs * size * STEPS, "examples", training_work(model, batches, epochs))
 
 
@@ -115,7 +121,7 @@ def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
 
     def run(shared: dict[str, Any]) -> None:
         args = XBridgeTrainingArguments(**shared, per_device_train_batch_size=1, train_sampling_strategy="sequential")
-        XBridgeTrainer(prepared(stage, ON_GPU), args, itemgetter(0), batches[-2:] + batches).train()
+        XBridgeTrainer(prepared(stage, True), args, itemgetter(0), warm_up_batches(workload, size) + batches).train()
 
     watch = timed_training(run, 2, STEPS)
     return watch.measurement(size * STEPS, "examples", training_work(bridge(), batches))
@@ -167,6 +173,8 @@ def cases(args: Any) -> Iterator[Case]:
         tenth = None if size % 10 else partial(run, size // 10)
         yield Case(f"{name}, padded", partial(plainly, partial(run, size)), None, tenth and partial(plainly, tenth))
         yield Case(name, partial(run, size), f"{name}, padded", tenth)
+        if ON_GPU or name.startswith("stage"):
+            yield Case(f"{name}, uncompiled", partial(run, size, compile=False), f"{name}, padded")
     yield Case(f"{stage1}, XBridgeTrainer", partial(train_with_trainer, *runs[0]), stage1)
     size = 48 if ON_GPU else 8
     three_epochs = partial(train, 3, "problems", size, epochs=3)
@@ -174,5 +182,3 @@ def cases(args: Any) -> Iterator[Case]:
     if ON_GPU:
         for stage, name, size in ((1, "sentences", 160), (2, "problems", 24), (3, "problems", 48)):
             yield Case(f"stage {stage}, {name}, batch {size}", partial(train, stage, name, size))
-        yield Case(f"{stage1}, uncompiled", partial(train, *runs[0], compile=False), stage1)
-        yield Case("generate, batch 1, uncompiled", partial(generate, 1, 1, compile=False))

@@ -73,7 +73,8 @@ def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Calla
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
-            dynamo.patch(recompile_limit=MAX_GRAPHS_A_FUNCTION),
+            # Or a graph from a layer without hooks would pass over those of another layer.
+            dynamo.patch(recompile_limit=MAX_GRAPHS_A_FUNCTION, skip_nnmodule_hook_guards=False),
             # Or two sizes that are equal by chance count as the same one, and it compiles anew when they part.
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):

@@ -50,12 +50,14 @@ class Engines:
 
     def llm_rows(self, texts: Sequence[str], answers: bool = False, languages: int = 1) -> int:
         """How many of these texts the LLM translates, or answers, at once."""
+        if self.batch_size:
+            return self.batch_size
         options, one_token = dict(self.settings), torch.ones(1, 1)
         config = options.pop("generation_config", None)
         settings = generation_xbridge.llm_settings(self.model, config, one_token, None, options)
         tokens = max(map(len, texts)) + settings.max_new_tokens if answers else RowLimit.most_tokens(texts)
         copies = languages * (settings.num_beams or 1)
-        return self.batch_size or rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
+        return rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
 
     def translator_rows(self, texts: Sequence[str], languages: int = 1) -> int:
         copies = languages * (self.decoder_settings.get("num_beams") or 1)

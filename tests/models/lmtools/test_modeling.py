@@ -230,6 +230,20 @@ def test_other_ways_to_run_give_the_same_gradients(objective, way):
         assert_close(gradients(model, seeded_loss(runner, input_ids=ids)), expected, **CLOSE)
 
 
+def test_compiled_layers_run_the_hooks_that_are_added_later():
+    """Trap: by default a graph does not look at hooks, and one graph serves all layers."""
+    model, ids = make_model().train(), random_ids(2, 12)
+    model.model.compiling.enabled = True
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="eager"):
+        plain = model(ids).logits
+        model.model.layers[1].feed_forward.register_forward_hook(lambda module, inputs, output: 0 * output)
+        steered = model(ids, output_hidden_states=True)
+    model.model.compiling.enabled = False
+    assert_close(steered.hidden_states, model(ids, output_hidden_states=True).hidden_states)
+    assert not torch.allclose(steered.logits, plain)
+
+
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_classification_reads_the_whole_text_and_no_padding(objective):
     model = LMToolsForSequenceClassification(make_config(objective, num_labels=3)).eval()

@@ -358,7 +358,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         return self.llm_runner.compiling
 
     def _translator(self) -> Translator:
-        return Translator(self.translator, self.compiling.is_on(self.translator.device))
+        is_on = self.compiling.is_on if self.training else self.compiling.is_on_for_inference
+        return Translator(self.translator, is_on(self.translator.device))
 
     def autocast(self) -> torch.autocast:
         """Lets the fp32 decoder side work inside a translator of lower precision."""
