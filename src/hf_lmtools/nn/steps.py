@@ -12,7 +12,7 @@ from .attention import stored_keys
 from .replay import Replay, can_replay
 
 # Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
-MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS = 16, 256, 8192
+MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS, CPU_ROOM_SHARE = 16, 256, 8192, 1 / 8
 SLOT_MULTIPLE = 16  # or fused attention pads its mask in every layer
 
 
@@ -47,7 +47,9 @@ class Steps:
     """
 
     def __init__(self, forward: Callable[..., Any], cache: Cache, visible: Tensor, model: nn.Module, *of_rows: Tensor):
-        self.forward, self.visible, self.replays = forward, visible, visible.is_cuda and can_replay(model)
+        self.visible, self.replays = visible, can_replay(model)
+        # This saves a CPU some time in each small operation, but a user's hook may want tensors that autograd takes.
+        self.forward = torch.inference_mode()(forward) if visible.is_cpu and self.replays else forward
         self.length, self.of_rows = visible.shape[1], of_rows
         self.cursor = torch.tensor([self.length], device=visible.device)
         cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
@@ -77,7 +79,9 @@ class Steps:
         return output
 
     def _make_room(self) -> None:
-        wanted = GPU_ROOM_OVER_ALL_ROWS // len(self.visible) if self.visible.is_cuda else 0
+        wanted = (
+            GPU_ROOM_OVER_ALL_ROWS // len(self.visible) if self.visible.is_cuda else int(self.length * CPU_ROOM_SHARE)
+        )
         room = min(max(wanted, MIN_ROOM), MAX_ROOM)
         room += -(self.length + room) % SLOT_MULTIPLE
         self.visible, self.replay = F.pad(self.visible, (0, room)), None
