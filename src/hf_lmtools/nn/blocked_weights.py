@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .fast_linear import onednn_linear, runs_onednn
-from .replay import can_replay
+from .placement import runs_plainly
 from .views import Module, unwrapped, with_modules
 
 MIN_WEIGHTS = 256 * 256  # a smaller product takes less time than oneDNN's call
@@ -40,7 +40,7 @@ def with_blocked_weights(model: Module) -> Module:
     if not 0 < sum(layer.weight.nbytes for layer in layers.values()) <= MAX_COPY_BYTES:
         return model
     # A view would pass over a patched `forward`, and a user's hook would be handed a module that it does not know.
-    if any("forward" in vars(part) for part in parts.values()) or not can_replay(model):
+    if any("forward" in vars(part) for part in parts.values()) or not runs_plainly(model):
         return model
     return with_modules(model, {name: _blocked(layer) for name, layer in layers.items()})
 

@@ -25,6 +25,15 @@ def is_on_one_device(model: nn.Module) -> bool:
     return not (is_spread(model) or is_sharded(model) or is_quantised(model))
 
 
+def runs_plainly(model: nn.Module) -> bool:
+    """On one device, and with no user's hook to record or steer the states, which a CUDA graph would pass over."""
+    hooks = (
+        hook for part in model.modules() for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+    )
+    known = ("transformers.", __name__.partition(".")[0])
+    return is_on_one_device(model) and all(str(getattr(hook, "__module__", "")).startswith(known) for hook in hooks)
+
+
 def execution_device(layer: nn.Module) -> torch.device:
     """Where a layer computes, which is not where an offloaded one's weights are."""
     device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)

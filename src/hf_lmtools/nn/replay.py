@@ -8,24 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from .placement import is_on_one_device
+from torch import Tensor
 
 MAX_TRIALS = 3
 Step = Callable[[Tensor], Any]
 
 _capture_lock = threading.Lock()
 _of_this_thread = threading.local()
-
-
-def can_replay(model: nn.Module) -> bool:
-    """A graph runs no Python, and so would pass over the hooks with which a user records or steers the states."""
-    hooks = (
-        hook for part in model.modules() for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
-    )
-    known = ("transformers.", __name__.partition(".")[0])
-    return is_on_one_device(model) and all(str(getattr(hook, "__module__", "")).startswith(known) for hook in hooks)
 
 
 def is_capturing(tensor: Tensor) -> bool:

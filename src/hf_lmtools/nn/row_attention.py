@@ -3,7 +3,7 @@
 These are custom operators, since a compiled graph cannot hold a loop over the rows' lengths.
 """
 
-import re
+import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from .attention import attention_weights
 
 TILE_LENGTH = 160  # shorter tiles skip more of a causal row's masked half, but each costs a few calls
-_NAMESPACE = re.sub(r"\W", "_", __name__)  # a checkpoint's copy of this file may be loaded beside it
+_NAMESPACE = f"lmtools_{zlib.crc32(__name__.encode())}"  # a checkpoint's copy of this file may be loaded beside it
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from transformers import Cache, DynamicLayer
 
 from .attention import stored_keys
-from .replay import Replay, can_replay
+from .placement import runs_plainly
+from .replay import Replay
 
 # Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
 MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS, CPU_ROOM_SHARE = 16, 256, 8192, 1 / 8
@@ -47,9 +48,9 @@ class Steps:
     """
 
     def __init__(self, forward: Callable[..., Any], cache: Cache, visible: Tensor, model: nn.Module, *of_rows: Tensor):
-        self.visible, self.replays = visible, can_replay(model)
+        self.visible, self.is_plain = visible, runs_plainly(model)
         # This saves a CPU some time in each small operation, but a user's hook may want tensors that autograd takes.
-        self.forward = torch.inference_mode()(forward) if visible.is_cpu and self.replays else forward
+        self.forward = torch.inference_mode()(forward) if visible.is_cpu and self.is_plain else forward
         self.length, self.of_rows = visible.shape[1], of_rows
         self.cursor = torch.tensor([self.length], device=visible.device)
         cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
@@ -60,7 +61,7 @@ class Steps:
     def __call__(self, token: Tensor) -> Any:
         if self.length == self.visible.shape[1]:
             self._make_room()
-        self.replay = self.replay or Replay(self.replays)
+        self.replay = self.replay or Replay(self.is_plain)
         output = self.replay(self._step, token)
         self.length += 1
         for layer in self.layers:
@@ -79,9 +80,8 @@ class Steps:
         return output
 
     def _make_room(self) -> None:
-        wanted = (
-            GPU_ROOM_OVER_ALL_ROWS // len(self.visible) if self.visible.is_cuda else int(self.length * CPU_ROOM_SHARE)
-        )
+        rows, length = self.visible.shape
+        wanted = GPU_ROOM_OVER_ALL_ROWS // rows if self.visible.is_cuda else int(length * CPU_ROOM_SHARE)
         room = min(max(wanted, MIN_ROOM), MAX_ROOM)
         room += -(self.length + room) % SLOT_MULTIPLE
         self.visible, self.replay = F.pad(self.visible, (0, room)), None

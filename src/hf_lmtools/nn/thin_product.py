@@ -24,7 +24,7 @@ def thin_product(rows: Tensor, matrices: Tensor) -> Tensor:
     return F.embedding_bag(members, table, starts, mode="sum", per_sample_weights=factors).view(*rows.shape[:-1], -1)
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(4)  # the keys and values of self- and cross-attention
 def _bags(batch: int, rows: int, length: int) -> tuple[Tensor, Tensor]:
     members = torch.arange(batch * length, device="cpu").view(batch, 1, length).expand(-1, rows, -1)
     return members.flatten(), torch.arange(batch * rows, device="cpu") * length

@@ -19,8 +19,9 @@ from ...nn.adapters import Adaptable
 from ...nn.attention import additive_mask, attention_for_any_shape
 from ...nn.compiling import Compiling, compiled
 from ...nn.hub_ready import HubReady
+from ...nn.placement import runs_plainly
 from ...nn.recomputing import on_same_kernel
-from ...nn.replay import can_replay, is_capturing
+from ...nn.replay import is_capturing
 from .configuration_lmtools import LMToolsConfig
 from .heads import Head
 from .layers import Attention, AttentionInputs, LMToolsLayer
@@ -163,7 +164,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         if not (is_plain_inference and self.compiling.is_on_for_inference(hidden.device)):
             return False
         is_fixed = cache is None or {getattr(layer, "is_fixed", False) for layer in cache.layers} == {True}
-        return is_fixed and can_replay(self)
+        return is_fixed and runs_plainly(self)
 
     def training_flops(self, tokens: int) -> float:
         """Of the matrix products in a forward and a backward pass, the head's included and attention's not."""

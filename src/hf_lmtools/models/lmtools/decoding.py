@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 
 from ...nn.decoding import ShrinkingDecoding
-from ...nn.replay import Replay, can_replay
+from ...nn.placement import runs_plainly
+from ...nn.replay import Replay
 from ...nn.steps import SlotLayer, Steps
 from .masks import Places, dense_mask
 from .positions import check_learned_positions
@@ -71,7 +72,7 @@ class BlockReader:
         self.backbone, self.ids, self.size = backbone, ids, block_size
         self.places, self.columns = backbone.locate(ids, is_real, None), torch.arange(ids.shape[1], device=ids.device)
         self.cache, self.use_cache, self.finished = DynamicCache(), use_cache, 0
-        self.replay = Replay() if ids.is_cuda and can_replay(backbone) else None
+        self.replay = Replay() if ids.is_cuda and runs_plainly(backbone) else None
 
     def states(self, start: int) -> Tensor:
         stop, first = start + self.size, self.finished

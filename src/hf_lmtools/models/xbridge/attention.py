@@ -69,9 +69,8 @@ def packed_attention(
     is_ours, is_causal = packing is not None or query.shape[2] == 1, False
     if packing is not None:
         key_packing = packing if memory_packing is None or module.is_causal else memory_packing
-        if is_plain and (
-            key_packing.mask.shape[1] >= MIN_ROW_LENGTH if key.is_cpu else _has_flash_kernel(query, value)
-        ):
+        is_ragged = key_packing.mask.shape[1] >= MIN_ROW_LENGTH if key.is_cpu else _has_flash_kernel(query, value)
+        if is_plain and is_ragged:
             return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
         query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
         key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
