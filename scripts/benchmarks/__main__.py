@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument(
         "--data", help="with --bridge: aligned files in English, German and French, by their common start"
     )
+    parser.add_argument("--sentences", type=int, default=interfaces.SENTENCES, help="for interfaces: the size of a job")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if bool(args.bridge) != bool(args.data):

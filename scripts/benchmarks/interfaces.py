@@ -23,7 +23,7 @@ def jobs_for(args: Any) -> Jobs:
     if args.bridge:
         return Jobs(args.bridge, args.data, is_random=False)
     atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()))
-    stand_ins.save_text(folder, max(SENTENCES, SYNTHESISED))
+    stand_ins.save_text(folder, max(args.sentences, SYNTHESISED))
     apart(partial(stand_ins.save_bridge, folder))
     return Jobs(str(folder / "bridge"), str(folder / "text"), is_random=True)
 
@@ -38,7 +38,7 @@ def cases(args: Any) -> Iterator[Case]:
     jobs = jobs_for(args)
 
     def sized(
-        name: str, job: str, baseline: str | None, work_of: str | None, count: int = SENTENCES, **options: Any
+        name: str, job: str, baseline: str | None, work_of: str | None, count: int = args.sentences, **options: Any
     ) -> Case:
         full, tenth = (partial(jobs.rate, job, size, **options) for size in (count, count // 10))
         return Case(name, full, baseline, None if options.get("loads") else tenth, work_of)

@@ -78,7 +78,8 @@ def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, length):
     assert_matches_reference(model, batch_of(processor), 1)
 
 
-def test_compiled_layers_give_the_same_losses_and_text_from_graphs_that_fit_all_sizes(backbones):
+def test_compiled_layers_give_the_same_losses_and_text_from_graphs_that_fit_all_sizes(backbones, monkeypatch):
+    monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
     model, processor = backbones.bridge()
     inputs = processor(GERMAN[:3], "de", "fr")
     expected, model.compiling.enabled = model.generate(**inputs, max_new_tokens=20), True
