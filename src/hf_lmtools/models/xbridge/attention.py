@@ -16,7 +16,8 @@ from .packing import Packing, Rows
 PACKED_ATTENTION = "packed_sdpa"
 PROBE_TOLERANCE = 5e-3
 MAX_FLASH_WIDTH = 256
-MIN_ROW_LENGTH = 96  # on a CPU, shorter rows are not worth a call each
+# On a CPU, shorter rows are not worth a call each, and on longer ones in fp32 the fused kernel wins.
+MIN_ROW_LENGTH, MAX_FP32_ROW_LENGTH = 96, 1024
 
 
 @torch.no_grad()
@@ -69,8 +70,7 @@ def packed_attention(
     is_ours, is_causal = packing is not None or query.shape[2] == 1, False
     if packing is not None:
         key_packing = packing if memory_packing is None or module.is_causal else memory_packing
-        is_ragged = key_packing.mask.shape[1] >= MIN_ROW_LENGTH if key.is_cpu else _has_flash_kernel(query, value)
-        if is_plain and is_ragged:
+        if is_plain and (_has_flash_kernel(query, value) or _is_faster_by_row(value, key_packing.mask.shape[1])):
             return _ragged_attention(query, key, value, packing, key_packing, kwargs.get("scaling")), None
         query = packing.unpack(query.transpose(1, 2)).transpose(1, 2)
         key, value = (key_packing.unpack(states.transpose(1, 2)).transpose(1, 2) for states in (key, value))
@@ -92,6 +92,11 @@ def packed_attention(
     else:
         output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     return output if packing is None else packing.pack(output), None
+
+
+def _is_faster_by_row(value: Tensor, longest: int) -> bool:
+    fused_wins = value.dtype != torch.bfloat16 and longest > MAX_FP32_ROW_LENGTH
+    return value.is_cpu and longest >= MIN_ROW_LENGTH and not fused_wins
 
 
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
