@@ -64,9 +64,8 @@ def _by_head(states: Tensor) -> Tensor:
 
 def _tiles(starts: Tensor, key_starts: Tensor, is_causal: bool) -> Iterator[tuple[Any, Any]]:
     """Indices of a few of one row's queries, and of the keys that they see."""
-    for (start, stop), (first_key, key_stop) in zip(
-        pairwise(starts.tolist()), pairwise(key_starts.tolist()), strict=True
-    ):
+    rows, key_rows = (pairwise(each.tolist()) for each in (starts, key_starts))
+    for (start, stop), (first_key, key_stop) in zip(rows, key_rows, strict=True):
         count = max(round((stop - start) / TILE_LENGTH), 1)
         for begin, end in pairwise(start + (stop - start) * tile // count for tile in range(count + 1)):
             yield np.s_[:, :, begin:end], np.s_[:, :, first_key : key_stop - (stop - end) * is_causal]
