@@ -31,7 +31,9 @@ def matmuls_are_faster(key: Tensor) -> bool:
 
 def stored_keys(keys: Tensor, room: int = 0) -> Tensor:
     """With `room` more slots, as decoding steps read them fastest. On a CPU that is transposed, for `thin_product`."""
-    return F.pad(keys.mT, (0, room)).contiguous().mT if keys.is_cpu else F.pad(keys, (0, 0, 0, room))
+    if keys.is_cpu:
+        return F.pad(keys.mT, (0, room)).contiguous().mT
+    return F.pad(keys, (0, 0, 0, room)) if room else keys
 
 
 def is_stored_transposed(key: Tensor) -> bool:

@@ -75,8 +75,8 @@ def test_a_cpus_shortcuts_change_no_token(backbones, monkeypatch, setup, setting
     for is_on in (False, True):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
         monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
-        for name in ("CPU_GROUP_TOKENS", "MIN_GROUP_OVER_SHARED"):
-            monkeypatch.setattr(f"hf_lmtools.models.xbridge.packing.{name}", 1 if is_on else 10**4)
+        monkeypatch.setattr("hf_lmtools.models.xbridge.packing.MIN_GROUP_OVER_SHARED", 0)
+        monkeypatch.setattr("hf_lmtools.models.xbridge.packing.CPU_GROUP_TOKENS", 1 if is_on else 10**4)
         torch.manual_seed(0)
         outputs.append(dict(generate(model, processor, languages=["fr", "de"], **settings)))
     assert_close(*outputs, atol=1e-4, rtol=1e-4)

@@ -63,7 +63,7 @@ def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
     assert_matches_reference(model, batch_of(processor), 1)
 
 
-def test_the_fused_attention_that_gpus_use(backbones, monkeypatch):
+def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
     monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", 10**4)
     monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
     model, processor = backbones.bridge()

@@ -131,5 +131,6 @@ class StackDecoding(TranslatorDecoding):
         return self._read(self.model, tokens, attention_mask=unread, decoder_attention_mask=unread)
 
     def shrink(self, kept: Tensor) -> None:
-        super().shrink(kept)
+        self.cache.batch_select_indices(kept)
         self.steps.shrink(kept)
+        self.memory, self.mask = self.steps.of_rows
