@@ -21,7 +21,8 @@ from hf_lmtools.likelihood.subjects import load_model
 from hf_lmtools.nn.precision import fast_dtype
 from hf_lmtools.nn.ragged import batches_by_length
 
-BATCH, SYNTHESIS_BATCH, TRAINING_BATCH = (512, 512, 32) if ON_GPU else (32, 64, 16)
+BATCH, SYNTHESIS_BATCH, TRAINING_BATCH = (512, 512, 32) if ON_GPU else (64, 256, 16)
+PADDED_BATCH = 512 if ON_GPU else 32  # on a CPU, more padded rows only take more memory
 TRAINING_STEPS, WARM_UP, RANDOM_TOKENS = 8, 2, 24
 TRANSLATING = {"src_lang": "de", "task": "translate", "route": "mappings"}
 
@@ -81,8 +82,8 @@ class Jobs:
     def by_padded_model(self, corpus: Any, languages: list[str]) -> None:
         model, processor, texts = self.pipe.model, self.pipe.processor, corpus.sources["de"]
         with padded_bridge.stock_attention(model):
-            for start in range(0, len(texts), BATCH):
-                batch = processor(texts[start : start + BATCH], "de", tgt_langs=languages).to(DEVICE)
+            for start in range(0, len(texts), PADDED_BATCH):
+                batch = processor(texts[start : start + PADDED_BATCH], "de", tgt_langs=languages).to(DEVICE)
                 limit = self.limit_for(batch)
                 ids = padded_bridge.generate(model, batch, limit["max_new_tokens"], limit)
                 processor.batch_decode(ids, skip_special_tokens=True)

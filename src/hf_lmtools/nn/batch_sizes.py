@@ -1,25 +1,34 @@
-"""How many texts a model writes at once. A GPU takes little longer over a step of hundreds of rows than of one."""
+"""How many texts a model writes at once. A step reads the weights once, however many rows it has."""
 
 import torch
 from transformers import PreTrainedModel
 
 from .placement import is_on_one_device
 
-LLM_ROWS, TRANSLATOR_ROWS, MAX_GPU_ROWS = 32, 64, 512
-FREE_MEMORY_SHARE = 0.25
+LLM_ROWS, TRANSLATOR_ROWS = 32, 64
+MAX_GPU_ROWS, FREE_MEMORY_SHARE = 512, 0.25
+MAX_CPU_LLM_ROWS, MAX_CPU_TRANSLATOR_ROWS, CPU_ROOM = 64, 256, 2 * 2**30
 WIDTHS_OF_ACTIVATIONS, BYTES_A_LOGIT = 12, 12  # held for a token while the prompts are read; over all its copies
 
 
 def rows_at_once(model: PreTrainedModel, tokens: int, copies: int = 1) -> int:
     """For rows of at most `tokens`, each of which becomes `copies` rows by beams or languages."""
     rows = TRANSLATOR_ROWS if model.config.is_encoder_decoder else LLM_ROWS
-    if model.device.type == "cuda" and is_on_one_device(model):
-        cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
-        room = FREE_MEMORY_SHARE * (torch.cuda.mem_get_info(model.device)[0] + cached)
-        fitting = min(room / (copies * row_bytes(model, tokens)), MAX_GPU_ROWS)
-        while 2 * rows <= fitting:  # in doublings, so that a little more or less memory seldom changes the batches
-            rows *= 2
+    room, most = _limits(model)
+    fitting = min(room / (copies * row_bytes(model, tokens)), most)
+    while 2 * rows <= fitting:  # in doublings, so that a little more or less memory seldom changes the batches
+        rows *= 2
     return rows
+
+
+def _limits(model: PreTrainedModel) -> tuple[float, int]:
+    """The bytes and the rows up to which a batch may grow."""
+    if model.device.type not in ("cpu", "cuda") or not is_on_one_device(model):
+        return 0, 0
+    if model.device.type == "cpu":
+        return CPU_ROOM, MAX_CPU_TRANSLATOR_ROWS if model.config.is_encoder_decoder else MAX_CPU_LLM_ROWS
+    cached = torch.cuda.memory_reserved(model.device) - torch.cuda.memory_allocated(model.device)
+    return FREE_MEMORY_SHARE * (torch.cuda.mem_get_info(model.device)[0] + cached), MAX_GPU_ROWS
 
 
 def row_bytes(model: PreTrainedModel, tokens: int) -> int:

@@ -37,7 +37,7 @@ class ShrinkingDecoding(ABC):
 
     @abstractmethod
     def shrink(self, kept: Tensor) -> None:
-        """Keeps only these of the rows that were running."""
+        """Keeps only these of the rows that were running, in this order. Most stay in their places."""
 
     def __call__(
         self,
@@ -58,7 +58,7 @@ class ShrinkingDecoding(ABC):
             if logits_processor:  # they may hold something for each row, so they get the whole batch
                 whole = odds.new_zeros(len(input_ids), odds.shape[-1]).index_copy_(0, running, odds)
                 odds = logits_processor(input_ids, whole)[running]
-            tokens = odds.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else odds.argmax(-1)
+            tokens = odds.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else _likeliest(odds)
             written = padding.index_copy(0, running, tokens).where(is_writing, padding)
             input_ids = torch.cat([input_ids, written[:, None]], dim=1)
             self.lengths += is_writing
@@ -67,10 +67,21 @@ class ShrinkingDecoding(ABC):
             if not (writing := int(is_writing.sum())):
                 return input_ids
             if _shrinking_pays(len(running), writing, input_ids.device):
-                kept = is_writing[running].nonzero()[:, 0]
+                kept = _closing_gaps(is_writing[running], writing)
                 self.shrink(kept)
                 running, tokens = running[kept], tokens[kept]
             logits = self.step(model, tokens[:, None], running)
+
+
+def _likeliest(odds: Tensor) -> Tensor:
+    """NumPy's search is vectorised, and several times as fast as torch's on a CPU."""
+    return torch.from_numpy(odds.numpy().argmax(-1)) if odds.is_cpu else odds.argmax(-1)
+
+
+def _closing_gaps(stays: Tensor, count: int) -> Tensor:
+    """The `count` rows that stay, with the last ones in the places of those that leave."""
+    rows = torch.arange(len(stays), device=stays.device)
+    return rows[:count].masked_scatter(~stays[:count], rows[count:][stays[count:]])
 
 
 def _shrinking_pays(running: int, writing: int, device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 MIN_ROWS = 64  # oneDNN builds a kernel for each new shape, which a small product does not earn back
 MIN_GPU_ROWS, ALIGNED_COLUMNS = 512, 8  # fewer rows do not earn back a copy of the weights
+_HAS_X86_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
 
 
 def fast_linear(device: torch.device) -> AbstractContextManager:
@@ -21,8 +22,7 @@ def fast_linear(device: torch.device) -> AbstractContextManager:
 
 
 def runs_onednn(device: torch.device) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    return device.type == "cpu" and is_x86 and bool(torch.backends.mkldnn.enabled)
+    return device.type == "cpu" and _HAS_X86_ONEDNN and bool(torch.backends.mkldnn.enabled)
 
 
 class _AlignedLinear(TorchFunctionMode):

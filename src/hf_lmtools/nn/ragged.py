@@ -1,6 +1,6 @@
 """Moving between rows of unequal length laid end to end and the same rows padded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -40,7 +40,14 @@ def pad_numbered(rows: Sequence[Sequence[Sequence[int]]], value: int) -> tuple[T
     return ids, numbers
 
 
-def batches_by_length(texts: Sequence[str], batch_size: int) -> list[list[int]]:
-    """Indices in batches of similar length; the longest come first, so that a lack of memory shows at once."""
-    order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+def batches_by_length(texts: Sequence[str], size: int | Callable[[str], int]) -> list[list[int]]:
+    """Indices in batches of similar length; the longest come first, so that a lack of memory shows soon.
+
+    A batch's `size` may depend on its longest text.
+    """
+    order, batches, start = sorted(range(len(texts)), key=lambda index: -len(texts[index])), [], 0
+    while start < len(order):
+        stop = start + (size(texts[order[start]]) if callable(size) else size)
+        batches.append(order[start:stop])
+        start = stop
+    return batches

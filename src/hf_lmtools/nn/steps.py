@@ -1,6 +1,6 @@
 """Decoding steps over a cache with room to spare, so that many steps in a row have the same shapes and addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -33,6 +33,16 @@ class SlotLayer(DynamicLayer):
 
     def get_seq_length(self, *args: Any) -> int:
         return self.length
+
+
+def keep_rows(layers: Iterable[DynamicLayer], kept: Tensor) -> None:
+    """Like `batch_select_indices`, but in place, so that only the rows that move are copied."""
+    places = (kept != torch.arange(len(kept), device=kept.device)).nonzero()[:, 0]
+    sources = kept[places]
+    for layer in layers:
+        for states in (layer.keys, layer.values):
+            states[places.to(states.device)] = states[sources.to(states.device)]
+        layer.keys, layer.values = layer.keys[: len(kept)], layer.values[: len(kept)]
 
 
 class Steps:
@@ -69,7 +79,7 @@ class Steps:
         return output
 
     def shrink(self, kept: Tensor) -> None:
-        """Follows the cache's `batch_select_indices`."""
+        keep_rows(self.layers, kept)
         self.visible, self.replay = self.visible[kept], None
         self.of_rows = tuple(each[kept] for each in self.of_rows)
 

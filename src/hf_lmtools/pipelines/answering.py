@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,14 +119,14 @@ class Answerer:
                 by_route[request.input].append(index)
         for indices in by_route.values():
             alike = [requests[index] for index in indices]
-            for batch in batches_by_length([each.text for each in alike], self._batch_size(alike)):
+            for batch in batches_by_length([each.whole_chat for each in alike], self._batch_size(alike)):
                 yield [indices[place] for place in batch]
 
-    def _batch_size(self, requests: Sequence[Request]) -> int:
-        texts = [each.whole_chat for each in requests]
+    def _batch_size(self, requests: Sequence[Request]) -> Callable[[str], int]:
         if self.translates and all(way.input == way.output == CASCADE for each in requests for way in each.ways):
-            return self.engines.translator_rows(texts)
-        return self.engines.llm_rows(texts, not self.translates, max(len(drafted_languages(each)) for each in requests))
+            return self.engines.translator_rows
+        languages = max(len(drafted_languages(each)) for each in requests)
+        return partial(self.engines.llm_rows, answers=not self.translates, languages=languages)
 
     def _respond(self, requests: Sequence[Request]) -> list[Reply]:
         """States are held for one batch at a time."""

@@ -11,7 +11,7 @@ from transformers import BatchFeature, StoppingCriteriaList
 
 from ..models.xbridge import generation_xbridge
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.plain_translation import translated_ids
+from ..models.xbridge.plain_translation import translated_ids, translator_rows
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.segments import gather_segments, token_range
 from ..models.xbridge.translators import RowLimit
@@ -48,20 +48,19 @@ class Engines:
     settings: dict[str, Any]
     decoder_settings: dict[str, Any]
 
-    def llm_rows(self, texts: Sequence[str], answers: bool = False, languages: int = 1) -> int:
-        """How many of these texts the LLM translates, or answers, at once."""
+    def llm_rows(self, longest: str, answers: bool = False, languages: int = 1) -> int:
+        """How many texts up to this long the LLM translates, or answers, at once."""
         if self.batch_size:
             return self.batch_size
         options, one_token = dict(self.settings), torch.ones(1, 1)
         config = options.pop("generation_config", None)
         settings = generation_xbridge.llm_settings(self.model, config, one_token, None, options)
-        tokens = max(map(len, texts)) + settings.max_new_tokens if answers else RowLimit.most_tokens(texts)
+        tokens = len(longest) + settings.max_new_tokens if answers else RowLimit.most_tokens(longest)
         copies = languages * (settings.num_beams or 1)
         return rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
 
-    def translator_rows(self, texts: Sequence[str], languages: int = 1) -> int:
-        copies = languages * (self.decoder_settings.get("num_beams") or 1)
-        return self.batch_size or rows_at_once(self.model.translator, RowLimit.most_tokens(texts), copies)
+    def translator_rows(self, longest: str, languages: int = 1) -> int:
+        return self.batch_size or translator_rows(self.model.translator, self.decoder_settings, longest, languages)
 
     def ask_llm(
         self,
@@ -171,10 +170,10 @@ def _in_batches(
     run: Callable[[list[Item]], Sequence[Result]],
     items: Sequence[Item],
     texts: Sequence[str],
-    size: Callable[[Sequence[str]], int],
+    size: Callable[[str], int],
 ) -> list[Result]:
     results: dict[int, Result] = {}
-    for batch in batches_by_length(texts, size(texts)) if texts else ():
+    for batch in batches_by_length(texts, size):
         results.update(zip(batch, run([items[index] for index in batch]), strict=True))
     return [results[index] for index in range(len(items))]
 

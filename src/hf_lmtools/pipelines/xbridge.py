@@ -42,7 +42,7 @@ class XBridgePipeline(Pipeline):
             route: `"mappings"`, `"cascade"`, `"direct"` or one a side, as in `"cascade/mappings"`; by default what
                 training chose for each language.
             repair: whether numbers, code, URLs and markup are checked in each segment, and put right.
-            batch_size: texts, or segments of them, at a time. By default 32, and on a GPU up to 512 if they fit.
+            batch_size: texts, or segments of them, at a time. By default 32, and more where they are short enough.
             decoder_kwargs: generation settings for the translator's decoder.
             options: anything else is a generation setting for the LLM.
         """

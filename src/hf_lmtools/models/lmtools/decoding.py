@@ -45,7 +45,7 @@ class CausalDecoding(ShrinkingDecoding):
         cache, mask, positions = (model_inputs[name] for name in ("cache", "attention_mask", "position_ids"))
         logits = model(input_ids, mask, positions, cache, logits_to_keep=1).logits[:, -1]
         document, positions, _ = model.model.locate(input_ids, mask, positions)
-        self.cache, self.longest = cache, int(positions[:, -1].max()) + 1
+        self.longest = int(positions[:, -1].max()) + 1
 
         def forward(tokens: Tensor, seen: Tensor, position: Tensor) -> Tensor:
             places = Places(tokens, position.add_(1), tokens)  # under a 4D mask, only the position is read
@@ -61,7 +61,6 @@ class CausalDecoding(ShrinkingDecoding):
         return self.steps(tokens)
 
     def shrink(self, kept: Tensor) -> None:
-        self.cache.batch_select_indices(kept)
         self.steps.shrink(kept)
 
 

@@ -8,7 +8,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ...nn.attention import additive_mask, stored_keys
 from ...nn.decoding import ShrinkingDecoding
-from ...nn.steps import Steps
+from ...nn.steps import Steps, keep_rows
 from .llm import LLMRunner, body_of
 from .packing import Packing, Rows, unread_mask
 from .stacks import with_stack
@@ -45,14 +45,13 @@ class LLMDecoding(ShrinkingDecoding):
                 )
             return output.logits[:, -1], states[0][:, -1]
 
-        self.cache, self.steps = cache, Steps(forward, cache, visible, model)
+        self.steps = Steps(forward, cache, visible, model)
         return self._advance(self.embeds[prompts, visible.sum(1)][:, None], running)
 
     def step(self, model: PreTrainedModel, tokens: Tensor, running: Tensor) -> Tensor:
         return self._advance(model.get_input_embeddings()(tokens), running)
 
     def shrink(self, kept: Tensor) -> None:
-        self.cache.batch_select_indices(kept)
         self.steps.shrink(kept)
 
     def states(self) -> Tensor:
@@ -131,6 +130,6 @@ class StackDecoding(TranslatorDecoding):
         return self._read(self.model, tokens, attention_mask=unread, decoder_attention_mask=unread)
 
     def shrink(self, kept: Tensor) -> None:
-        self.cache.batch_select_indices(kept)
+        keep_rows(self.cache.cross_attention_cache.layers, kept)
         self.steps.shrink(kept)
         self.memory, self.mask = self.steps.of_rows

@@ -1,6 +1,7 @@
 """The translator at its own job, which the cascade and data synthesis need."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,12 +28,15 @@ def translate_plainly(
     """Translates each text in one piece, with no bridge and no LLM; greedily, unless `settings` say otherwise."""
     sides = texts, per_text(src_lang, "src_lang", len(texts)), per_text(tgt_lang, "tgt_lang", len(texts))
     translations = [""] * len(texts)
-    batch_size = batch_size or rows_at_once(translator, RowLimit.most_tokens(texts), settings.get("num_beams") or 1)
-    for batch in batches_by_length(texts, batch_size):
+    for batch in batches_by_length(texts, batch_size or partial(translator_rows, translator, settings)):
         ids = translated_ids(translator, vocabulary, *([side[index] for index in batch] for side in sides), **settings)
         for index, text in zip(batch, vocabulary.decode(ids, skip_special_tokens=True), strict=True):
             translations[index] = text.strip()
     return translations
+
+
+def translator_rows(translator: PreTrainedModel, settings: dict[str, Any], longest: str, languages: int = 1) -> int:
+    return rows_at_once(translator, RowLimit.most_tokens(longest), languages * (settings.get("num_beams") or 1))
 
 
 def translated_ids(

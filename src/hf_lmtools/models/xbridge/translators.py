@@ -197,9 +197,9 @@ class RowLimit(StoppingCriteria):
             self.lengths = self.lengths.clamp(max=positions)
 
     @classmethod
-    def most_tokens(cls, texts: Iterable[str]) -> int:
-        """Of the longest text and its translation together, if each character is a token."""
-        return (1 + cls.RATIO) * max(map(len, texts), default=0) + cls.SLACK
+    def most_tokens(cls, text: str) -> int:
+        """Of the text and its translation together, if each character is a token."""
+        return (1 + cls.RATIO) * len(text) + cls.SLACK
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         beams = len(input_ids) // len(self.lengths)
