@@ -10,6 +10,7 @@ from transformers.utils import PushInProgress
 from ..hub.leaks import check_loadable_by_others
 from ..hub.publishing import prepare
 from ..nn.compiling import Compiling
+from ..nn.stack_room import with_stack_room
 from .run_folder import last_whole_checkpoint
 
 TIMINGS = ("runtime", "per_second", "preparation_time")
@@ -18,6 +19,7 @@ TIMINGS = ("runtime", "per_second", "preparation_time")
 class BaseTrainer(Trainer):
     """Trainer would upload its whole folder, whose pickled arguments hold local paths and any `hub_token`."""
 
+    @with_stack_room
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """`True` resumes from the last checkpoint that is whole."""
         if resume_from_checkpoint is True:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ...nn.blocked_weights import with_blocked_weights
+from ...nn.stack_room import with_stack_room
 from .decoding import BlockReader
 
 ORDERS = ("random", "confidence")
@@ -83,6 +84,7 @@ class BlockSampling:
     model: Any
     lm_head: Any
 
+    @with_stack_room
     @torch.no_grad()
     def generate(
         self,

@@ -13,6 +13,7 @@ from transformers.utils import can_return_tuple
 
 from ...nn.blocked_weights import with_blocked_weights
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
+from ...nn.stack_room import with_stack_room
 from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
 from .configuration_lmtools import LMToolsConfig
 from .decoding import CausalDecoding
@@ -176,7 +177,7 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
     def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
         """The loop that `generate` calls for greedy search and sampling."""
         loop = CausalDecoding() if CausalDecoding.suits(self, input_ids, **arguments) else GenerationMixin._sample
-        return loop(with_blocked_weights(self), input_ids, **arguments)
+        return with_stack_room(loop)(with_blocked_weights(self), input_ids, **arguments)
 
 
 class LMToolsForMaskedLM(LMToolsWithHead):

@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 
 from ...nn.blocked_weights import with_blocked_weights
 from ...nn.ragged import length_mask, unflatten
+from ...nn.stack_room import with_stack_room
 from .attention import can_pack
 from .decoding import LLMDecoding
 from .packing import Rows
@@ -82,6 +83,7 @@ def llm_settings(
     return settings
 
 
+@with_stack_room
 def answer_in_english(
     bridge: "Bridge",
     prompt: tuple[Any, ...],

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ...nn.attention import attention_for_any_shape
 from ...nn.blocked_weights import with_blocked_weights
 from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
+from ...nn.stack_room import with_stack_room
 from ...nn.views import with_modules
 from .attention import PACKED_ATTENTION
 from .decoding import StackDecoding, TranslatorDecoding
@@ -131,6 +132,7 @@ class Translator:
             self.encode(ids, mask), mask, self._start_ids(marker_ids), attention_mask.sum(1), settings
         )
 
+    @with_stack_room
     @attention_for_any_shape()
     def _generate(
         self, memory: Tensor, mask: Tensor, start_ids: Tensor, source_lengths: Tensor, options: dict[str, Any]
