@@ -75,7 +75,7 @@ class ShrinkingDecoding(ABC):
 
 def _likeliest(odds: Tensor) -> Tensor:
     """NumPy's search is vectorised, and several times as fast as torch's on a CPU."""
-    return torch.from_numpy(odds.numpy().argmax(-1)) if odds.is_cpu else odds.argmax(-1)
+    return torch.from_numpy(odds.float().numpy().argmax(-1)) if odds.is_cpu else odds.argmax(-1)
 
 
 def _closing_gaps(stays: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Moving between rows of unequal length laid end to end and the same rows padded."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -45,9 +46,5 @@ def batches_by_length(texts: Sequence[str], size: int | Callable[[str], int]) ->
 
     A batch's `size` may depend on its longest text.
     """
-    order, batches, start = sorted(range(len(texts)), key=lambda index: -len(texts[index])), [], 0
-    while start < len(order):
-        stop = start + (size(texts[order[start]]) if callable(size) else size)
-        batches.append(order[start:stop])
-        start = stop
-    return batches
+    order = iter(sorted(range(len(texts)), key=lambda index: -len(texts[index])))
+    return [[first, *islice(order, (size(texts[first]) if callable(size) else size) - 1)] for first in order]
