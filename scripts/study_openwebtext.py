@@ -12,7 +12,7 @@ from accelerate import PartialState
 from tabulate import tabulate
 
 from hf_lmtools import LikelihoodResult, log_likelihood, read_documents
-from hf_lmtools.likelihood.subjects import load_model, load_tokenizer
+from hf_lmtools.likelihood.loading import load_model, load_tokenizer
 from hf_lmtools.models.foreign.conventions import Conventions
 from hf_lmtools.training.options import uses_cpu
 

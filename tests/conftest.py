@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -5,11 +6,16 @@ import transformers
 from huggingface_hub import constants
 from hypothesis import settings
 
+from hf_lmtools.nn import precision
 from tests.tiny import Backbones
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each training phase ends with a collection, which would otherwise walk all the imported libraries.
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +26,13 @@ def backbones(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_synthesis_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+
+
+@pytest.fixture(params=[True, False], ids=["bf16 CPU", "plain CPU"])
+def cpu_has_bf16(request, monkeypatch):
+    """Makes the package choose its types as on each kind of CPU. Where bf16 is missing, torch emulates it."""
+    monkeypatch.setattr(precision, "cpu_has_bf16", lambda: request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

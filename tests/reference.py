@@ -44,7 +44,7 @@ def segments(batch, states, answers):
 
 def llm_pass(model, batch):
     """Returns each row's logits and states at the positions that predict its answer, and the answers."""
-    answers = [labels[labels != -100] for labels in batch["labels"]]
+    answers = [labels[labels != -100] for labels in batch.get("shift_labels", batch["labels"])]
     prompts = [prompt_embeds(model, batch, row) for row in range(len(answers))]
     embed = model.llm.get_input_embeddings()
     rows = [torch.cat([prompt, embed(answer)]) for prompt, answer in zip(prompts, answers, strict=True)]

@@ -171,3 +171,28 @@ def test_a_likelihood_is_what_it_is_on_a_cpu(objective, budget, compile):
     expected, model.model.compiling.enabled = log_likelihood(model, texts, block_size=8, budget=budget), compile
     found = log_likelihood(model.cuda(), texts, block_size=8, budget=budget)
     assert [found.lower, found.upper] == pytest.approx([expected.lower, expected.upper], abs=1e-4 * 73)
+
+
+def test_a_bridge_trains_and_answers_in_float16(backbones, tmp_path):
+    phase, folder = Phase(batch_size=4, max_steps=12, state_passes=2), str(tmp_path / "out")
+    brief = {"stage1": phase, "stage1_decoder": phase, "warm_start": WarmStart(encoder_steps=3, decoder_steps=3)}
+    sources = {"llm": backbones["llama"], "translator": backbones["nllb"], "data": write_corpus(tmp_path)}
+    result = train_bridge(Recipe(folder, languages=["de"], dtype="float16", route_rows=0, **sources, **brief))
+    assert result.model.llm.dtype == torch.float16 and result.model.encoder_mapping.boundary.any()
+    assert pipeline("xbridge", model=folder)(GERMAN[0], src_lang="de", route="mappings")[0]["generated_text"]
+
+
+def test_a_bridge_trains_in_bf16_where_torch_has_no_flash_kernel(backbones, monkeypatch):
+    model, processor = backbones.bridge(dtype=torch.bfloat16)
+    batch = on_gpu(batch_of(processor))
+    expected = model.cuda()(**batch).loss.item()
+    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.HAS_FLASH_KERNEL", False)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", None)
+    assert model(**batch).loss.item() == pytest.approx(expected, rel=0.05)
+
+
+def test_an_mdlm_fills_its_canvases_as_on_a_cpu():
+    model, ids = make_model("block_diffusion", block_size=None, canvas_length=8), random_ids(2, 3)
+    settings = {"max_new_tokens": 12, "do_sample": False, "order": "confidence"}
+    expected = model.generate(ids, **settings)
+    assert torch.equal(model.cuda().generate(ids.cuda(), **settings).cpu(), expected)

@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.tiny import write_corpus
@@ -23,6 +24,7 @@ assert type(evaluate.load(hf_lmtools.metric_path("tube"))).__name__ == "Tube"
 """
 
 
+@pytest.mark.rounding
 def test_a_wheel_runs_the_quickstart_and_finds_its_recipes_cards_and_metric(backbones, tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:

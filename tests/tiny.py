@@ -101,8 +101,16 @@ def make_bart_like(config_class, tokenizer, vocab_size):
 BART_SHAPE = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
 
 
-def make_t5(tags=(), tied=True, config_class=hf.T5Config):
-    vocab = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((tag, 0.0) for tag in tags), *PIECES]
+def make_madlad():
+    """Its special tokens are in another order than T5's, and it pads with `<s>`."""
+    model, tokenizer = make_t5(["<unk>", "<s>", "</s>", "<2en>", "<2de>", "<2fr>", "<2cs>"], tied=False, pad="<s>")
+    for config in (model.config, model.generation_config):
+        config.pad_token_id, config.eos_token_id = 1, 2
+    return model, tokenizer
+
+
+def make_t5(specials=("<pad>", "</s>", "<unk>"), tied=True, config_class=hf.T5Config, pad="<pad>"):
+    vocab = [*((token, 0.0) for token in specials), *PIECES]
     config = config_class(
         vocab_size=len(vocab), d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, tie_word_embeddings=tied
     )
@@ -110,7 +118,7 @@ def make_t5(tags=(), tied=True, config_class=hf.T5Config):
     model = hf.AutoModelForSeq2SeqLM.from_config(config)
     if not tied:
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) * 0.3)
-    return model, hf.T5Tokenizer(vocab=vocab, extra_ids=0, model_max_length=96)
+    return model, hf.T5Tokenizer(vocab=vocab, extra_ids=0, pad_token=pad, model_max_length=96)
 
 
 def make_backbone(name, folder):
@@ -142,7 +150,7 @@ def make_backbone(name, folder):
     if name == "t5":
         return make_t5()
     if name == "madlad":
-        return make_t5(tags=["<2en>", "<2de>", "<2fr>", "<2cs>"], tied=False)
+        return make_madlad()
     if name == "mt5":
         return make_t5(config_class=hf.MT5Config)
     assert name == "xlmr"
@@ -178,6 +186,7 @@ class Backbones:
         with torch.no_grad():
             for name, parameter in trained(model).items():
                 parameter += torch.randn_like(parameter) * (0.002 if "offsets" in name else 0.1)
+        model.config.has_trained_encoder_mapping = True
         return model, XBridgeProcessor.from_backbones(**paths)
 
 

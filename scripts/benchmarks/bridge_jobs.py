@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from xbridge import generation_work, training_work, writing
 
 import hf_lmtools
-from hf_lmtools.likelihood.subjects import load_model
+from hf_lmtools.likelihood.loading import load_model
 from hf_lmtools.nn.precision import fast_dtype
 from hf_lmtools.nn.ragged import batches_by_length
 

@@ -13,7 +13,7 @@ from limits import Work, decoding, head_of, weights_in
 from stand_ins import TRANSLATOR, backbones
 from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
 
-from hf_lmtools import XBridgeForConditionalGeneration, XBridgeTrainer, XBridgeTrainingArguments
+from hf_lmtools import XBridgeForConditionalGeneration, XBridgeTrainer, XBridgeTrainingArguments, count_loss_items
 from hf_lmtools.models.xbridge.packing import SOURCE_SLOT, Packing, Rows
 from hf_lmtools.models.xbridge.stages import STAGES
 from hf_lmtools.nn.precision import fast_dtype
@@ -86,7 +86,7 @@ def training_work(model: Any, batches: list[Batch], epochs: int = 1) -> Work:
     source, prompt, english = (
         sum(int(batch[f"{name}attention_mask"].sum()) for batch in batches) for name in ("", "prompt_", "english_")
     )
-    answer, target = (sum(int((batch[name] != -100).sum()) for batch in batches) for name in ("labels", "target_ids"))
+    answer, target, _ = count_loss_items(batches).tolist()
     encoder, decoder = map(weights_in, (model.translator.get_encoder(), model.translator.get_decoder()))
     products = source * encoder + (prompt + answer) * weights_in(model.llm) * (1 + trains.encoder_side)
     if trains.encoder_side:

@@ -67,21 +67,6 @@ def test_the_quickstart_reloads_and_compares(backbones, tmp_path, capsys):
     assert all(text in printed for text in (" -> en: ", " -> fr: ", "plain translation", "fr -> de"))
 
 
-@pytest.fixture(scope="module")
-def generate(backbones, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bridge")
-    for part in backbones.bridge():
-        part.save_pretrained(folder)
-    return [
-        "generate",
-        f"--model={folder}",
-        "--src_lang=de",
-        "--route=mappings",
-        "--max_new_tokens=4",
-        "--decoder.max_new_tokens=6",
-    ]
-
-
 def test_generate_keeps_lines_aligned_from_arguments_files_and_standard_input(generate, tmp_path, capsys, monkeypatch):
     assert main([*generate, "--tgt_lang=fr,cs", "--json", *GERMAN[:2]]) == 0
     records = [json.loads(line) for line in capsys.readouterr().out.split("\n")[:-1]]

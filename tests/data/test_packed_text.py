@@ -87,7 +87,7 @@ def test_a_reused_tokenizer_gives_prompts_the_form_of_its_training_text(backbone
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("document", "expected"),
-    [("line", ["a", "b", "c"]), ("paragraph", ["a\nb", "c"]), ("file", ["a\nb\n\n\nc"])],
+    [("line", ["a", "b", "c"]), ("paragraph", ["a\nb", "c"]), ("file", ["\na\nb\n \n\nc\n\n"])],
 )
 def test_a_text_files_documents(tmp_path, newline, document, expected):
     (tmp_path / "a.txt").write_text("\na\nb\n \n\nc\n\n", encoding="utf-8-sig", newline=newline)
@@ -96,7 +96,7 @@ def test_a_text_files_documents(tmp_path, newline, document, expected):
 
 def test_code_keeps_its_indentation(tmp_path):
     (tmp_path / "a.txt").write_text("if a:\n    b\n")
-    assert read_documents(tmp_path, "file") == ["if a:\n    b"]
+    assert read_documents(tmp_path, "file") == ["if a:\n    b\n"]
 
 
 def test_tables_and_data_sets(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@ import pytest
 
 from hf_lmtools import Corpus, complete_corpus
 from hf_lmtools.data import llm_english, synthesis
+from hf_lmtools.data.cache import cached_texts
 from tests.tiny import ENGLISH, GERMAN
 
 
@@ -45,3 +46,11 @@ def test_an_llm_that_writes_no_english_is_an_error_not_a_hang(backbones):
     model, processor = backbones.bridge()
     with pytest.raises(ValueError, match="Pass some as `data`"):
         llm_english.write_english(model.llm, processor.tokenizer, 500, seed=0)
+
+
+@pytest.mark.parametrize("damage", [b"", b'["cut', b"\xff\x00", b"null", b"[1]"])
+def test_a_damaged_cache_entry_is_written_again(tmp_path, damage):
+    assert cached_texts("key", lambda: ["first"]) == cached_texts("key", pytest.fail) == ["first"]
+    (entry,) = tmp_path.rglob("*.json")
+    entry.write_bytes(damage)
+    assert cached_texts("key", lambda: ["second"]) == cached_texts("key", pytest.fail) == ["second"]

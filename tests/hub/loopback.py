@@ -103,7 +103,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"files": [{"path": each["path"], **modes} for each in json.loads(body)["files"]]})
         if action == "commit":
             return self.commit(match, repo, revision, dict(files), body)
-        return self.send({"id": match["repo"], "sha": sha, "siblings": [{"rfilename": each} for each in files]})
+        is_private = repo.settings.get("private") or repo.settings.get("visibility") == "private"
+        siblings = [{"rfilename": each} for each in files]
+        return self.send({"id": match["repo"], "sha": sha, "private": is_private, "siblings": siblings})
 
     do_GET = do_HEAD = do_POST = answer
 

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM, AutoProcessor
 
-from hf_lmtools import LMTrainer, LMTrainingArguments, publish
+from hf_lmtools import LMTrainer, LMTrainingArguments, log_likelihood, publish, train_lm
 from hf_lmtools.hub import saved_models
 from hf_lmtools.hub.licences import Credit, licence_under
 from hf_lmtools.models.xbridge import backbones as backbones_module
@@ -19,7 +19,9 @@ from tests.hub.helpers import hosted_bridge
 from tests.hub.loopback import TOKEN
 from tests.hub.outputs import BRIDGE, IDS, load, outputs, snippets
 from tests.models.lmtools.helpers import make_model
+from tests.pipelines.helpers import pipeline_of
 from tests.tiny import ENGLISH, llm_tokenizer, write_corpus
+from tests.training.interrupted import QUIET, lm_recipe
 from tests.training.lm.helpers import ROWS
 from tests.training.xbridge.helpers import make_trainer
 
@@ -245,7 +247,7 @@ def test_files_that_do_not_give_the_models_outputs_are_not_uploaded(hub, tmp_pat
 def test_a_mistake_is_one_line(hub, backbones, run, capsys, monkeypatch, flags, message):
     monkeypatch.setenv("HF_TOKEN", "expired-token")
     flags = [flag.format(run=run, llm=backbones["llama"]) for flag in flags.split()]
-    assert main(["publish", "--repo_id=owner/mistake", *flags]) == 1
+    assert main(["publish", *flags, *["--repo_id=owner/mistake"] * ("a/b/c" not in message)]) == 1
     printed = capsys.readouterr()
     assert not printed.out and message in printed.err.splitlines()[-1] and "Traceback" not in printed.err
 
@@ -255,3 +257,64 @@ def test_a_processor_of_a_later_format_is_refused(run, tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(ValueError, match="Upgrade hf-lmtools"):
         AutoProcessor.from_pretrained(path.parent)
+
+
+def test_a_pipeline_uploads_its_processor_and_makes_every_check(hub, backbones, tmp_path):
+    local = pipeline_of(*backbones.bridge())
+    with pytest.raises(ValueError, match="exists only here"):
+        local.push_to_hub("owner/local-pipeline")
+    assert ("model", "owner/local-pipeline") not in hub.repos
+
+    pipe = pipeline_of(*hosted_bridge(backbones))
+    pipe.push_to_hub("owner/pipeline")
+    pipe.save_pretrained(tmp_path, push_to_hub=True, repo_id="owner/saved-pipeline")
+    for name in ("pipeline", "saved-pipeline"):
+        assert {"README.md", "model.safetensors", "processor_config.json"} <= files_of(hub, name).keys()
+        assert_clean(hub, name, tmp_path)
+    pipe.processor.instruction = f"Use {TOKEN}"
+    with pytest.raises(ValueError, match="access token"):
+        pipe.push_to_hub("owner/pipeline")
+
+
+def test_nothing_private_goes_to_a_public_repository(hub, tmp_path, capsys):
+    make_model().save_pretrained(tmp_path)
+    command = ["publish", f"--model={tmp_path}"]
+    assert main([*command, "--repo_id=owner/open"]) == 0
+    commits = len(hub.repos["model", "owner/open"].commits)
+    assert main([*command, "--repo_id=owner/open", "--private"]) == 1 and "is public" in capsys.readouterr().err
+    args = LMTrainingArguments(tmp_path, push_to_hub=True, hub_model_id="owner/open", hub_private_repo=True)
+    with pytest.raises(ValueError, match="is public"):
+        LMTrainer(make_model(), args)
+    assert len(hub.repos["model", "owner/open"].commits) == commits
+    assert [main([*command, "--repo_id=owner/closed", "--private"]) for _ in range(2)] == [0, 0]
+
+
+def test_a_model_with_nan_is_not_published(tmp_path, capsys):
+    (model := make_model()).model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(tmp_path)
+    assert main(["publish", f"--model={tmp_path}", "--repo_id=owner/nan", "--dry-run"]) == 1
+    assert "NaN" in capsys.readouterr().err
+
+
+def test_a_recipe_that_pushes_uploads_its_finished_model_and_stores_no_token(hub, tmp_path):
+    recipe = lm_recipe(tmp_path)
+    recipe.training = QUIET | {"push_to_hub": True, "hub_token": TOKEN, "hub_strategy": "end"}
+    train_lm(recipe)
+    assert files_of(hub, "out")["model.safetensors"] == (tmp_path / "out/model.safetensors").read_bytes()
+    assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file())
+
+
+def test_commands_load_the_revision_that_is_asked_for(hub, backbones, capsys):
+    model, processor = hosted_bridge(backbones)
+    model.push_to_hub("owner/revised-bridge", processor=processor, revision="other")
+    command = ["generate", "--model=owner/revised-bridge", "--src_lang=de", "--max_new_tokens=2", "Ja"]
+    assert [main(command), main([*command, "--revision=other"])] == [1, 0]
+
+    hub.repos["model", "makers/llm"].commit(
+        "old", {path.name: path.read_bytes() for path in Path(backbones["qwen2"]).iterdir()}, ""
+    )
+    capsys.readouterr()
+    assert main(["eval", "likelihood", "--model=makers/llm", "--revision=old", "--json", "A dog."]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert record["log_likelihood_lower"] == pytest.approx(log_likelihood(backbones["qwen2"], "A dog.").lower)
+    assert "model:makers/llm@old|" in record["signature"]

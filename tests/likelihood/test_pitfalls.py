@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from hf_lmtools import LMToolsConfig, compare, log_likelihood, tokenizer_for
 from hf_lmtools.likelihood import network, waves
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
+from hf_lmtools_command import main
 from tests.likelihood import two_processes
 from tests.likelihood.helpers import masked_lm, plain_score
 from tests.models.lmtools.helpers import MASK, OBJECTIVES, SHAPE, make_model, random_ids
@@ -145,7 +146,7 @@ def test_special_tokens_are_shown_and_the_tail_is_a_shorter_block():
     model, tokenizer = masked_lm(), BertTokenizer({word: index for index, word in enumerate(words)})
     result = log_likelihood(model, "A dog [MASK]", tokenizer, block_size=3, prompts="runs ")
     expected, _ = plain_score(model, [2, 7, 5, 6, 9, 8, 10], [(2, 5), (5, 7)], 4, after=[3])
-    assert result.lower == pytest.approx(expected, abs=1e-5) and (result.num_tokens, result.num_bytes) == (5, 12)
+    assert result.lower == pytest.approx(expected, abs=1e-5) and (result.num_tokens, result.num_bytes) == (5, 13)
     assert len(result.caveats) == 2 and "letter case" in result.caveats[1]
 
 
@@ -246,3 +247,38 @@ def test_models_that_have_no_such_likelihood_are_refused(backbones, tmp_path):
     for message, model in refused.items():
         with pytest.raises(ValueError, match=message):
             log_likelihood(model, [[3, 4]])
+
+
+def test_a_text_scores_the_same_wherever_the_space_before_it_was_typed(backbones):
+    pairs = [("The girl ", "sings"), ("The girl", " sings")]
+    first, second = (log_likelihood(backbones["llama"], text, prompts=prompt) for prompt, text in pairs)
+    assert (first.lower, first.num_tokens, first.num_bytes) == (second.lower, second.num_tokens, second.num_bytes)
+
+
+def test_a_text_that_ends_the_prompts_last_word_is_not_made_a_word_of_its_own():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "two", "dog", "dogs", "s", "cat", "##s"]
+    model, tokenizer = masked_lm(), BertTokenizer({word: index for index, word in enumerate(words)})
+    result = log_likelihood(model, ["s", "s"], tokenizer, prompts=["Two dog", "Two cat"])
+    assert [[words[each] for block in text.blocks for each in block.ids] for text in result.texts] == [
+        ["dogs"],
+        ["##s"],
+    ]
+
+
+@pytest.mark.parametrize("document", ["line", "file"])
+def test_the_command_scores_a_files_text_as_python_reads_it(backbones, tmp_path, capsys, document):
+    (path := tmp_path / "wiki.txt").write_bytes(" \r\n = A dog = \r\n \r\n It\N{NO-BREAK SPACE}rains . \r\n".encode())
+    text = path.read_text(encoding="utf-8")
+    texts = [text] if document == "file" else [line for line in text.splitlines() if line.strip()]
+    command = [
+        "eval",
+        "likelihood",
+        f"--model={backbones['llama']}",
+        f"--data={path}",
+        f"--document={document}",
+        "--json",
+    ]
+    assert main(command) == 0
+    assert (
+        json.loads(capsys.readouterr().out)["log_likelihood_lower"] == log_likelihood(backbones["llama"], texts).lower
+    )

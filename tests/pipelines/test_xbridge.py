@@ -1,14 +1,17 @@
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from transformers import pipeline
 
+from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from hf_lmtools.pipelines.engines import Engines
 from tests.pipelines.helpers import assert_all_survives, pipeline_of
-from tests.tiny import FRENCH, GERMAN
+from tests.tiny import FRENCH, GERMAN, batch_of
 
 SHORT = {"max_new_tokens": 5, "decoder_kwargs": {"max_new_tokens": 8}}
 ROUTES = ["mappings", "cascade", "direct"]
@@ -29,6 +32,12 @@ def saying(pipe, text):
         return scores.index_fill(1, torch.tensor(ids[min(written.shape[1], len(ids) - 1)]), torch.inf)
 
     return {"logits_processor": [force], "max_new_tokens": len(ids)}
+
+
+def ending_translations(pipe):
+    """Settings under which the translator ends each text, as random weights never would."""
+    end = pipe.processor.translator_tokenizer.eos_token_id
+    return {"decoder_kwargs": {"max_new_tokens": 8, "forced_eos_token_id": end}}
 
 
 def prompts_of(pipe, monkeypatch):
@@ -196,7 +205,7 @@ def test_a_chat_reaches_the_llm_as_turns_in_which_control_tokens_stay_text(pipe,
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_cut_answer_says_so_and_an_answer_of_one_token_or_none_is_fine(pipe, route):
-    options = {"src_lang": "de", "tgt_lang": "en", "task": "answer", "route": route}
+    options = {"src_lang": "de", "tgt_lang": "en", "task": "answer", "route": route} | ending_translations(pipe)
     assert [
         pipe("Ja", **options, **saying(pipe, "Yes") | cut)[0]["truncated"] for cut in ({}, {"max_new_tokens": 1})
     ] == [False, True]
@@ -250,3 +259,53 @@ def test_a_saved_pipeline_loads_without_a_trust_flag(pipe, tmp_path):
     assert "custom_pipelines" not in json.loads((tmp_path / "config.json").read_text())
     loaded = pipeline("xbridge", model=str(tmp_path), dtype=torch.float32)
     assert loaded(GERMAN[:2], route="mappings", **SHORT) == pipe(GERMAN[:2], route="mappings")
+
+
+@pytest.mark.parametrize("route", ["cascade", "mappings"])
+def test_an_answer_to_a_cut_translation_is_marked_as_cut(pipe, route):
+    chat = [{"role": role, "content": "Ja"} for role in ("user", "assistant", "user")][
+        -1 if route == "cascade" else 0 :
+    ]
+    options = {"src_lang": "de", "tgt_lang": "en", "route": route, **saying(pipe, "Yes")}
+    assert not pipe(chat, **options, **ending_translations(pipe))[0]["truncated"]
+    assert pipe(chat, **options)[0]["truncated"] and list(pipe.stream(chat, **options))[-1]["truncated"]
+
+
+@pytest.mark.parametrize("place", ["request", "history", "system prompt"])
+def test_an_overlong_request_is_refused_before_anything_is_translated(pipe, monkeypatch, place):
+    monkeypatch.delattr(Engines, "translate")
+    long = "Ein Hund rennt. " * 1000
+    history = [{"role": role, "content": text} for role, text in (("user", long), ("assistant", "Ja"), ("user", "Ja"))]
+    texts, options = {"request": [long], "history": [history]}.get(place, ["Ja"]), {"task": "answer", "src_lang": "de"}
+    options |= (
+        {"system_prompt": long} if place == "system prompt" else {"route": "mappings" if place == "history" else None}
+    )
+    with pytest.raises(ValueError, match="too long"):
+        pipe(["Nein", *texts], **options)
+
+
+@pytest.mark.parametrize("sources", [{"translator": "t5"}, {"encoder": "xlmr"}], ids=str)
+def test_untrained_mappings_are_no_default_and_training_drops_the_old_routes(backbones, tmp_path, sources):
+    sources = {role: backbones[name] for role, name in (sources | {"llm": "llama"}).items()}
+    XBridgeForConditionalGeneration.from_backbones(**sources).save_pretrained(tmp_path)
+    model, processor = (
+        XBridgeForConditionalGeneration.from_pretrained(tmp_path),
+        XBridgeProcessor.from_backbones(**sources),
+    )
+
+    def route():
+        return pipeline_of(model, processor, **SHORT)("Ja", src_lang="de", tgt_lang="en")[0]["route"]
+
+    assert route() == "direct"
+    model.config.routes = {"translate": {"input": {"de": "direct"}}}
+    loss = model(**batch_of(processor)).loss
+    assert route() == "direct"  # Looking at a loss trains nothing.
+    loss.backward()
+    assert route() == "mappings" and not model.config.routes
+
+
+def test_a_program_may_exit_in_the_middle_of_a_stream(pipe, tmp_path):
+    pipe.save_pretrained(tmp_path)
+    program = "import sys, hf_lmtools, transformers\npipe = transformers.pipeline('xbridge', model=sys.argv[1])\n"
+    program += "stream = pipe.stream('Ein Hund rennt. ' * 20_000, src_lang='de', route='mappings')\nnext(stream)"
+    assert subprocess.run([sys.executable, "-c", program, tmp_path], timeout=120, check=False).returncode == 0

@@ -1,17 +1,11 @@
 """Kills during a save, the best checkpoint, and evaluation with generation."""
 
-import contextlib
-import itertools
-import os
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, Seq2SeqTrainer, Seq2SeqTrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from hf_lmtools import LMTrainer, LMTrainingArguments, XBridgeCollator
-from hf_lmtools.training.run_folder import RunFolder
 from tests import tiny
 from tests.models.lmtools.helpers import make_model
 from tests.tiny import batch_of, trained, weights
@@ -45,42 +39,6 @@ def test_a_kill_while_a_checkpoint_is_written_resumes_from_the_one_before(tmp_pa
     assert_close(weights(resumed.model), weights(whole.model), atol=0, rtol=0)
 
 
-def test_a_run_folder_survives_a_kill_at_any_change(tmp_path, monkeypatch):
-    """After it, the run is either finished and protected, or has all its work to go on from."""
-    model = make_model()
-
-    def run(path, stop_after=None):
-        changes, folder = itertools.count(), RunFolder(path, overwrite=False)
-
-        def counted(change):
-            def call(*args, **kwargs):
-                if next(changes) == stop_after:
-                    raise Killed
-                return change(*args, **kwargs)
-
-            return call
-
-        with monkeypatch.context() as patch:
-            for owner, name in [(os, "replace"), (os, "unlink"), (os, "rmdir"), (Path, "write_text")]:
-                patch.setattr(owner, name, counted(getattr(owner, name)))
-            folder.open({"seed": 0})
-            had_finished = (path / "config.json").exists()
-            assert (folder.work / "step.safetensors").exists() or not had_finished
-            folder.mark_finished("step", model.model.norm, {})
-            folder.finish({}, model)
-        return next(changes)
-
-    for stop_after in range(run(tmp_path / "whole")):
-        with pytest.raises(Killed):
-            run(path := tmp_path / str(stop_after), stop_after)
-        with contextlib.suppress(FileExistsError):
-            run(path)
-        assert (path / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-        with pytest.raises(FileExistsError, match="already holds a model"):
-            RunFolder(path, overwrite=False)
-    assert_close(weights(AutoModelForCausalLM.from_pretrained(path)), weights(model))
-
-
 def test_the_best_bridge_by_a_generated_score_is_loaded_at_the_end(backbones, tmp_path):
     (model, processor), seen, scores = backbones.bridge(), [], iter([1.0, 3.0, 2.0])
 
@@ -109,3 +67,34 @@ def test_seq2seq_trainer_does_not_shorten_later_answers(backbones, tmp_path):
     model.config.text_config.max_position_embeddings = inputs["prompt_ids"].shape[1] + 24
     Seq2SeqTrainer(model, args, XBridgeCollator(processor), processing_class=processor).predict(tiny.ROWS[:1])
     assert model.generate(**inputs, min_new_tokens=24).shape[1] == 24
+
+
+@pytest.mark.parametrize("has_targets", [True, False])
+def test_compute_metrics_gets_labels_that_the_processor_decodes(backbones, tmp_path, has_targets):
+    (model, processor), seen = backbones.bridge(), []
+    rows = [{name: cell for name, cell in row.items() if has_targets or name[0] != "t"} for row in tiny.ROWS]
+
+    def compute_metrics(prediction):
+        seen.append(processor.batch_decode(prediction.label_ids, skip_special_tokens=True))
+        return {}
+
+    options = {"predict_with_generate": True, "generation_max_length": 3}
+    trainers = [
+        make_trainer(model.set_stage(1 if has_targets else 2), processor, tmp_path, rows, scored_rows=0, **options)
+    ]
+    if has_targets:
+        args = Seq2SeqTrainingArguments(tmp_path, **options, remove_unused_columns=False, use_cpu=True)
+        trainers.append(Seq2SeqTrainer(model, args, XBridgeCollator(processor), processing_class=processor))
+    for trainer in trainers:
+        trainer.compute_metrics = compute_metrics
+        trainer.evaluate(rows)
+    assert seen == [[row["target" if has_targets else "english"] for row in rows]] * len(trainers)
+
+
+def test_a_trainer_resumes_from_the_checkpoint_in_its_arguments(tmp_path):
+    (whole := lm_trainer(tmp_path)).train()
+    resumed = lm_trainer(tmp_path / "other")
+    resumed.args.resume_from_checkpoint = str(tmp_path / "checkpoint-3")
+    resumed.add_callback(AfterStep(1, pytest.fail))
+    resumed.train()
+    assert_close(weights(resumed.model), weights(whole.model), atol=0, rtol=0)

@@ -17,6 +17,8 @@ def add_generation_arguments(parser: ArgumentParser) -> None:
 
 def generation_options(args: Namespace) -> dict[str, Any]:
     names = ("system_prompt", "max_new_tokens", "num_beams", "repair", "batch_size")
+    if twice := [name for name in names if name in args.generation and name in args.get("typed", ())]:
+        raise ValueError(f"--{twice[0]} is also set in --generation. Pass it once.")
     return (
         {name: args[name] for name in names if args[name] is not None}
         | args.generation

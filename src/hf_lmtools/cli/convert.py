@@ -12,7 +12,7 @@ def parser() -> ArgumentParser:
         description="Writes a diffusion LM or the authors' XBridge so that it needs no remote code."
     )
     parser.add_argument("source", help="a model id or a folder")
-    parser.add_argument("--output_dir", required=True, help="a new or empty folder")
+    parser.add_argument("--output_dir", required=True, help="a folder that holds no model yet")
     parser.add_function_arguments(convert_checkpoint, skip={"source", "output_dir"})
     return parser
 

@@ -4,11 +4,16 @@ import importlib.util
 from collections.abc import Iterator
 
 from jsonargparse import ArgumentParser, Namespace
-from transformers import pipeline
 
-from ..likelihood.subjects import load_model, load_tokenizer
 from ..models.xbridge.opening import open_bridge
 from .bridges import add_generation_arguments, generation_options
+from .flags import refuse_unused
+from .loading import add_backbone_arguments, add_loading_arguments, chosen_device, load_bridge, load_scorer
+
+FOR_A_BRIDGE = (
+    *("llm", "translator", "encoder", "check_weights", "system_prompt", "max_new_tokens", "num_beams", "generation"),
+    *("decoder", "repair", "batch_size"),
+)
 
 
 def parser() -> ArgumentParser:
@@ -17,6 +22,8 @@ def parser() -> ArgumentParser:
     parser.add_argument("--lm", type=str | None, help="a causal or diffusion LM to score with; by default the bridge's")
     parser.add_argument("--host", default="127.0.0.1", help="any other lets all who reach it use the models")
     parser.add_argument("--port", type=int | None, help="by default the first free one from 7860")
+    add_backbone_arguments(parser)
+    add_loading_arguments(parser)
     add_generation_arguments(parser)
     return parser
 
@@ -24,13 +31,14 @@ def parser() -> ArgumentParser:
 def run(args: Namespace) -> Iterator[str]:
     if not (args.model or args.lm):
         raise ValueError("Pass a bridge as --model, a language model as --lm, or both.")
+    refuse_unused(args, dict.fromkeys(FOR_A_BRIDGE, not args.model and "it is for a bridge, and there is no --model"))
     if importlib.util.find_spec("gradio") is None:
         raise ValueError("The demo needs Gradio. Install the extra hf-lmtools[demo].")
     from ..demo.page import build_page, serve
 
-    bridge = pipeline("xbridge", model=args.model, processor=open_bridge(args.model)[1]) if args.model else None
+    bridge = load_bridge(args, open_bridge(args.model, args.revision)[1]) if args.model else None
     if args.lm or bridge is None:
-        scorer = (model := load_model(args.lm)), load_tokenizer(None, model)
+        scorer = load_scorer(args, args.lm, chosen_device(args))
     else:
         scorer = bridge.model.llm, bridge.processor.tokenizer
     page = build_page(bridge, scorer, **generation_options(args))

@@ -9,13 +9,18 @@ from accelerate import PartialState
 from jsonargparse import ArgumentParser, Namespace
 from tabulate import tabulate
 
-from ..data.documents import read_documents
+from ..data.documents import read_documents, unused_reading_options
 from ..likelihood.comparison import compare
+from ..likelihood.loading import load_model
 from ..likelihood.plot import plot_brackets
 from ..likelihood.result import LikelihoodResult, Score
 from ..likelihood.scoring import log_likelihood
+from ..likelihood.settings import Settings
+from ..models.foreign.conventions import Stated
 from ..training.options import uses_cpu
-from .outputs import check_plot
+from .flags import refuse_unused
+from .loading import add_loading_arguments, chosen_device, load_scorer
+from .outputs import check_plot, drawing
 
 OWN_ARGUMENTS = {"model", "texts", "tokenizer", "prompts", "surrogate", "accelerator", "progress"}
 ABOUT_THE_FIRST_MODEL = ("mask_token_id", "attention", "shift_logits")
@@ -35,6 +40,7 @@ def parser() -> ArgumentParser:
     parser.add_argument("--prompt", type=str | None, help="shown before each text and not scored")
     parser.add_argument("--surrogate", type=str | None, help="a causal model, for --method paper")
     parser.add_function_arguments(log_likelihood, skip={*OWN_ARGUMENTS})
+    add_loading_arguments(parser)
     parser.add_argument("--per_text", action="store_true", help="also prints each text's figures")
     parser.add_argument("--plot", type=str | None, help="a PNG, SVG or PDF file to draw the brackets in")
     parser.add_argument("--json", action="store_true", help="prints the result as JSON")
@@ -44,22 +50,33 @@ def parser() -> ArgumentParser:
 def run(args: Namespace) -> str:
     if bool(args.texts) == bool(args.data):
         raise ValueError("Pass either texts or --data.")
+    refuse_unused(args, unused_reading_options(args.text_column, args.data))
     if args.plot:
         check_plot(args.plot)
     texts, state = args.texts or read_documents(args.data, args.document, args.text_column), PartialState(uses_cpu({}))
+    if args.device and state.num_processes > 1:
+        raise ValueError("Each of several processes has its own device. Leave out --device.")
+    device = chosen_device(args) if args.device else state.device
     names = inspect.signature(log_likelihood).parameters.keys() - OWN_ARGUMENTS
     options: dict[str, Any] = {name: args[name] for name in names}
     options |= {"prompts": args.prompt, "accelerator": state, "progress": True}
-    results = [log_likelihood(args.model, texts, args.tokenizer, surrogate=args.surrogate, **options)]
+    Settings(args.method, args.steps, args.budget, args.seed)  # A bad one shows before any model loads.
+
+    def score(name: str, tokenizer: str | None = None, **options: Any) -> LikelihoodResult:
+        model, loaded = load_scorer(args, name, device, tokenizer, Stated(*map(options.get, Stated._fields)))
+        return log_likelihood(model, texts, loaded, **options)
+
+    surrogate = args.surrogate and load_model(args.surrogate, device, dtype=args.dtype)
+    results = [score(args.model, args.tokenizer, surrogate=surrogate, **options)]
     if args.against:
-        options |= dict.fromkeys(ABOUT_THE_FIRST_MODEL)
-        results.append(log_likelihood(args.against, texts, **options))
+        results.append(score(args.against, **options | dict.fromkeys(ABOUT_THE_FIRST_MODEL)))
     if not state.is_main_process:
         return ""
 
     models, comparison = [args.model, args.against][: len(results)], compare(*results) if args.against else None
     if args.plot:
-        plot_brackets(models, results, args.plot)
+        with drawing(args.plot) as path:
+            plot_brackets(models, results, path)
     if args.json:
         record = results[0].to_dict(args.per_text)
         if comparison:

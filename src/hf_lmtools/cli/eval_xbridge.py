@@ -8,11 +8,10 @@ from jsonargparse import ArgumentParser, Namespace
 from ..evaluation.report import plot_results, results_table
 from ..evaluation.suites import BENCHMARKS
 from ..evaluation.systems import SYSTEMS, evaluate_bridge, read_suites
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.opening import open_bridge
-from ..nn.precision import default_device
 from .bridges import add_generation_arguments, generation_options
-from .outputs import check_plot
+from .loading import add_backbone_arguments, add_loading_arguments, load_bridge
+from .outputs import check_plot, drawing
 
 
 def parser() -> ArgumentParser:
@@ -25,6 +24,8 @@ def parser() -> ArgumentParser:
     )
     parser.add_argument("--systems", nargs="+", type=str, default=list(SYSTEMS), help="bridge, and routes to force")
     parser.add_argument("--max_rows", type=int | None, help="scores only the first rows of each language")
+    add_backbone_arguments(parser)
+    add_loading_arguments(parser)
     add_generation_arguments(parser)
     parser.add_argument("--plot", type=str | None, help="a PNG, SVG or PDF file to draw the main score in")
     parser.add_argument("--json", action="store_true", help="prints the results as JSON")
@@ -37,18 +38,19 @@ def run(args: Namespace) -> str:
         check_plot(args.plot)
     if args.max_rows is not None and args.max_rows < 1:
         raise ValueError(f"--max_rows is {args.max_rows}; it must be at least 1.")
-    config, processor = open_bridge(args.model)
+    config, processor = open_bridge(args.model, args.revision)
     suites = [
         suite.first(args.max_rows) for suite in read_suites(config, processor, args.task, args.data, args.languages)
     ]
-    model = XBridgeForConditionalGeneration.from_pretrained(args.model).to(default_device())
+    model = load_bridge(args, processor).model
     results = evaluate_bridge(
         model, processor, suites, args.task, args.systems, progress=True, **generation_options(args)
     )
     if not results:
         raise ValueError(f"This bridge offers none of {args.systems} for these languages. Pass other --systems.")
     if args.plot:
-        plot_results(results, args.plot)
+        with drawing(args.plot) as path:
+            plot_results(results, path)
     if not (args.json or args.outputs):
         return results_table(results)
     records = [

@@ -3,9 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import ActionConfigFile, ArgumentParser
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace
 
 SHIPPED = Path(__file__).parents[1] / "configs"
+NOT_OF_THE_RECIPE = ("config", "json", "debug", "typed")
+
+
+def recipe_options(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in args.as_dict().items() if name not in NOT_OF_THE_RECIPE}
 
 
 def add_config_argument(parser: ArgumentParser, kind: str) -> None:

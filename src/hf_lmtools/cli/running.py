@@ -4,10 +4,18 @@ import contextlib
 import importlib
 import logging
 import sys
+import textwrap
+import traceback
+from argparse import ArgumentError
 from collections.abc import Sequence
 
+import torch
 import transformers
-from jsonargparse import ArgumentError
+from jsonargparse import Namespace
+
+from . import flags
+
+MAX_MESSAGE = 800
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
@@ -18,18 +26,31 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
     command = importlib.import_module(f".{name.replace(' ', '_')}", __package__)
     parser = command.parser()
     parser.prog, parser.exit_on_error = f"hf-lmtools {name}", False
-    results = sys.stdout.buffer  # in UTF-8 like the input, whatever the locale
+    parser.add_argument("--debug", action="store_true", help="shows the traceback behind an error")
+    results, args = sys.stdout.buffer, Namespace()  # Results are in UTF-8 like the input, whatever the locale.
     try:
-        args = parser.parse_args(arguments)
-        with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results
+        args = flags.parse(parser, arguments)
+        with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results.
             result = command.run(args)
             for piece in [f"{result}\n"] * bool(result) if isinstance(result, str) else result:
                 results.write(piece.encode())
                 results.flush()
-    except (ValueError, OSError, ArgumentError) as error:
-        print("hf-lmtools:", *(line.strip() for line in str(error).splitlines() if line.strip()), file=sys.stderr)
+    except Exception as error:
+        if args.get("debug", "--debug" in arguments):
+            traceback.print_exc()
+        print("hf-lmtools:", _one_line(error, name), file=sys.stderr)
         return 2 if isinstance(error, ArgumentError) else 1
     except KeyboardInterrupt:
         print("hf-lmtools: interrupted." + " The same command resumes it." * name.startswith("train"), file=sys.stderr)
         return 130
     return 0
+
+
+def _one_line(error: Exception, command: str) -> str:
+    message = textwrap.shorten(str(error), MAX_MESSAGE, placeholder=" ... --debug shows the rest.")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        resume = "Run it again with a smaller `device_batch_size`, which resumes it."
+        return "Out of memory. " + (resume if command.startswith("train") else "Try a smaller --batch_size or --dtype.")
+    if isinstance(error, ValueError | OSError | ArgumentError):
+        return message
+    return f"{type(error).__name__}: {message} (--debug shows the traceback.)"

@@ -7,7 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.lm.recipe import LMRecipe
 from ..training.lm.run import train_lm
-from .recipes import add_config_argument
+from .flags import refuse_unused
+from .recipes import add_config_argument, recipe_options
 
 PERPLEXITY_NAMES = {"causal": "perplexity", "masked": "masked perplexity", "block_diffusion": "perplexity by the ELBO"}
 
@@ -21,8 +22,9 @@ def parser() -> ArgumentParser:
 
 
 def run(args: Namespace) -> str:
-    options = {name: value for name, value in args.as_dict().items() if name not in ("config", "json")}
-    scores = train_lm(LMRecipe(**options)).scores
+    recipe = LMRecipe(**recipe_options(args))
+    refuse_unused(args, recipe.unused_options())
+    scores = train_lm(recipe).scores
     if not PartialState().is_main_process:
         return ""
     if args.json:

@@ -7,7 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.xbridge.recipe import Phase, Recipe, WarmStart
 from ..training.xbridge.run import train_bridge
-from .recipes import add_config_argument
+from .flags import refuse_unused
+from .recipes import add_config_argument, recipe_options
 
 
 def parser() -> ArgumentParser:
@@ -21,10 +22,12 @@ def parser() -> ArgumentParser:
 
 
 def recipe_from(args: Namespace) -> Recipe:
-    options = {name: value for name, value in args.as_dict().items() if name not in ("config", "json")}
+    options = recipe_options(args)
     phases = {name: Phase(**options[name]) for name in ("stage1", "stage1_decoder", "stage2", "stage3")}
     options.update(phases, warm_start=WarmStart(**options["warm_start"]))
-    return Recipe(**options)
+    recipe = Recipe(**options)
+    refuse_unused(args, recipe.unused_options())
+    return recipe
 
 
 def run(args: Namespace) -> str:

@@ -1,17 +1,15 @@
 """`convert_checkpoint`, the one function behind `hf-lmtools convert`."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..likelihood.subjects import load_tokenizer
+from ..likelihood.loading import load_tokenizer, start_as_the_tokenizer_does
 from ..models.foreign.checkpoint import ForeignCheckpoint, config_fields, needing_fields
 from ..models.foreign.conventions import FULL, Stated
 from ..models.foreign.families import FAMILY_NAMES, is_released_bridge
+from ..storage.model_folder import CONFIG_FILE, ModelFolder
 from .bridge import convert_bridge
 
 DTYPES = ("auto", "float32", "bfloat16")
@@ -35,7 +33,7 @@ def convert_checkpoint(
 
     Args:
         source: a model id or a folder.
-        output_dir: a new or empty folder.
+        output_dir: a folder that holds no model yet.
         dtype: float32, bfloat16, or auto for a diffusion LM's own and for that of a bridge's LLM.
         translator: for XBridge, the id or folder of the translator that it was trained with.
         llm: for XBridge, that of its LLM.
@@ -49,7 +47,11 @@ def convert_checkpoint(
     if dtype not in DTYPES:
         raise ValueError(f"`dtype` is {dtype!r}. Use one of {DTYPES}.")
     source, stated = str(source), Stated(attention, block_size, mask_token_id, shift_logits)
-    with _filled_or_left_alone(Path(output_dir)) as folder:
+    folder = ModelFolder(output_dir)
+    with folder.locked():
+        if (folder.path / CONFIG_FILE).exists():
+            raise FileExistsError(f"{output_dir} already holds a model. Pass another `output_dir`.")
+        folder.check_is_free()
         parts: tuple[Any, Any]
         if is_released_bridge(fields := config_fields(source)):
             _refuse(f"{source} is a bridge", tokenizer=tokenizer, **stated._asdict())
@@ -61,10 +63,8 @@ def convert_checkpoint(
         else:
             found = f"is a {fields.get('model_type')!r} model" if fields else "has no config.json"
             raise ValueError(f"{source} {found}. Pass an unconverted checkpoint of XBridge, {FAMILY_NAMES}.")
-        for part in parts:
-            if part is not None:
-                part.save_pretrained(folder)
-    return Path(output_dir)
+        folder.replace_model(lambda staged: [part.save_pretrained(staged) for part in parts if part is not None])
+    return folder.path
 
 
 def _convert_diffusion_lm(
@@ -73,26 +73,12 @@ def _convert_diffusion_lm(
     tokenizer = checkpoint.tokenizer() if tokenizer_name is None else load_tokenizer(tokenizer_name)
     if (conventions := checkpoint.conventions(stated, tokenizer)).attention == FULL:
         _refuse(f"{checkpoint.source} attends to the whole text", block_size=stated.block_size)
-    return checkpoint.model(conventions, dtype), tokenizer
+    model = checkpoint.model(conventions, dtype)
+    start_as_the_tokenizer_does(model, tokenizer)
+    return model, tokenizer
 
 
 def _refuse(reason: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"`{name}` is {value!r}, but {reason}. Leave it out.")
-
-
-@contextmanager
-def _filled_or_left_alone(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder whose files move to `path` only once all are written."""
-    if (existed := path.exists()) and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} is not an empty folder. Pass another `output_dir`.")
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path) as scratch:
-            yield Path(scratch)
-            for file in list(Path(scratch).iterdir()):
-                file.rename(path / file.name)
-    finally:
-        if not (existed or any(path.iterdir())):
-            path.rmdir()

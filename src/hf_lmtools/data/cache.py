@@ -1,11 +1,19 @@
-"""A disk cache for texts that took a model long to write."""
+"""Texts that take a model long to write: cached on disk, and shared out among a run's processes."""
 
 import json
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 import xxhash
+from accelerate.utils import gather_object
 from huggingface_hub import cached_assets_path, constants
+
+from ..storage.atomic import write_atomically
+
+Shard = tuple[object, Callable[[], list[str]]]
+"""A key that holds all that affects some texts, and the function that writes them."""
 
 
 def digest(content: object) -> str:
@@ -13,10 +21,28 @@ def digest(content: object) -> str:
 
 
 def cached_texts(key: object, write: Callable[[], list[str]]) -> list[str]:
-    """Returns what `write` returned when it was first called with this key, which must hold all that affects it."""
+    """Returns what `write` returned when it was first called with this key. A damaged entry is written again."""
     path = cached_assets_path("hf_lmtools", "synthesis", assets_dir=constants.HF_ASSETS_CACHE) / f"{digest(key)}.json"
-    if not path.exists():
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        partial.write_text(json.dumps(write()))
-        partial.replace(path)  # so that an interrupted run leaves no half-written entry
-    return json.loads(path.read_text())
+    with suppress(FileNotFoundError, ValueError):
+        texts = json.loads(path.read_bytes())
+        if texts and isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+            return texts
+    texts = write()
+    write_atomically(path, json.dumps(texts))
+    return texts
+
+
+def written_shards(shards: Iterable[Shard], accelerator: Any = None) -> Iterator[list[str]]:
+    """Yields each shard's texts in order. With an `accelerator`, each of its processes must make the same call.
+
+    They then write one shard each and exchange them, so none waits for longer than a shard takes.
+    """
+    rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
+    shards = iter(shards)
+    while group := list(islice(shards, processes)):
+        own = [cached_texts(*shard) for shard in group[rank : rank + 1]]
+        yield from gather_object(own) if processes > 1 else own
+
+
+def shows_progress(accelerator: Any) -> bool:
+    return accelerator is None or accelerator.is_local_main_process

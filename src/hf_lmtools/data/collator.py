@@ -19,6 +19,9 @@ class XBridgeCollator:
 
     The last two may be lists, and `context` may hold earlier chat messages. The stock `Trainer` needs
     `remove_unused_columns=False` to pass such rows on.
+
+    A batch's `labels` are what `generate` should return, as Transformers' trainers expect. So where there are targets,
+    `labels` holds those, and the English answers are in `shift_labels`, which is what `Trainer` counts.
     """
 
     processor: XBridgeProcessor
@@ -39,7 +42,8 @@ class XBridgeCollator:
             targets["text_target"] = [pick(row.get("target"), turn) for row in rows]
             targets["tgt_lang"] = [pick(row.get("tgt_lang"), turn) for row in rows]
         context = [row.get("context") for row in rows]
-        return dict(self.processor(sources, languages, english=english, context=context, task=self.task, **targets))
+        batch = dict(self.processor(sources, languages, english=english, context=context, task=self.task, **targets))
+        return batch | ({"labels": batch["target_ids"], "shift_labels": batch["labels"]} if targets else {})
 
     def check(self, rows: Iterable[Row]) -> None:
         """Raises now what a bad row would raise hours into training."""

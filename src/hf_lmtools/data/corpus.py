@@ -2,16 +2,20 @@
 
 import glob
 import random
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..text.languages import ENGLISH, as_tag, is_english, match_code, parse_tag, script_of
-from .files import is_table, read_lines, read_table
+from .files import read_lines, uncompressed
+from .tables import is_table, read_table
 
 Row = dict[str, Any]
 ENGLISH_COLUMNS = ("english", "text")
+COLUMN_FILLER = re.compile(r"(?i)(?<![a-z])(text|sentence|translation|source|target|src|tgt)s?(?![a-z])")
+SIDE_MARK = r"(?:[-_.](?:src|ref|source|reference))?"  # as in NTREX's and WMT's file names
 TASK_COLUMNS = ("source", "src_lang", "english")
 
 
@@ -86,7 +90,7 @@ def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
             file in English, or a table with a column a language, in any form that `read_table` takes.
         languages: ISO tags or a translator's codes. File endings and column names may be either too.
     """
-    if not is_table(data):
+    if not is_table(data, _names_english):
         sides = _read_aligned(Path(data), languages)
     else:
         table = read_table(data, _names_english)
@@ -98,15 +102,20 @@ def read_corpus(data: Any, languages: Sequence[str]) -> Corpus:
 
 def languages_in(data: Path) -> list[str]:
     """The languages of parallel text besides English."""
-    if is_table(data):  # where `id` is seldom Indonesian
+    if is_table(data, _names_english):  # where `id` is seldom Indonesian
         names = [column for column in read_table(data, _names_english).columns if column.lower() != "id"]
     else:
         names = list(_aligned_files(data))
-    return [tag for tag in map(as_tag, names) if parse_tag(tag) and not is_english(tag)]
+    return [tag for tag in map(_tag_in, names) if parse_tag(tag) and not is_english(tag)]
 
 
 def _names_english(name: str) -> bool:
-    return name.lower() in ENGLISH_COLUMNS or is_english(name)
+    return name.lower() in ENGLISH_COLUMNS or is_english(_tag_in(name))
+
+
+def _tag_in(name: str) -> str:
+    """The language that a column such as `de`, `German`, `text_de` or `Translation (German)` is named after."""
+    return as_tag(COLUMN_FILLER.sub("", name).strip(" _-.()") or name)
 
 
 def match_sides(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
@@ -116,6 +125,7 @@ def match_sides(names: Sequence[str], languages: Sequence[str], where: object, k
         found = [name for name in names if name == language]
         # By name too, or a column `German` would be passed over, and machine translations used in its place.
         found = found or [name for name in names if match_code(as_tag(name), (language,))]
+        found = found or [name for name in names if match_code(_tag_in(name), (language,))]
         if language == ENGLISH:
             found = found or [name for name in names if _names_english(name)]
         if len(found) > 1:  # FLORES has Chinese and Arabic in two scripts
@@ -133,13 +143,34 @@ def _with_english(names: Sequence[str], languages: Sequence[str], where: object,
     return sides
 
 
+def _bare_name(path: Path) -> str:
+    return re.sub(r"(?i)\.txt$", "", uncompressed(path).name)
+
+
+def _files_starting(prefix: Path) -> dict[str, Path]:
+    """By what follows the prefix in their names. Of `train.de` and `train.de.gz`, the plainer one counts."""
+    start = re.sub(f"{SIDE_MARK}$", "", prefix.name, count=1)
+    paths = sorted(prefix.parent.glob(f"{glob.escape(start)}*"), key=lambda path: (len(path.name), path.name))
+    files: dict[str, Path] = {}
+    for pattern in (rf"{re.escape(prefix.name)}\.(.+)", rf"{re.escape(start)}{SIDE_MARK}[-_.](.+)"):
+        for path in filter(Path.is_file, paths):
+            if match := re.fullmatch(pattern, _bare_name(path)):
+                files.setdefault(match[1], path)
+    return dict(sorted(files.items()))
+
+
 def _aligned_files(prefix: Path) -> dict[str, Path]:
-    """`train.de` for the prefix `train`, or `deu_Latn.devtest` in a folder as FLORES has them."""
+    """`train.de` or `train-ref.deu.txt` for the prefix `train`, or one text's files in a folder as FLORES has."""
     files = {
-        path.name[len(prefix.name) + 1 :]: path for path in sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}.*"))
+        name: path for name, path in _files_starting(prefix).items() if parse_tag(as_tag(name)) or not prefix.is_dir()
     }
     for pattern in ("*.devtest", "devtest/*.devtest", "*.dev"):
         files = files or {path.stem: path for path in sorted(prefix.glob(pattern))}
+    for path in () if files else sorted(filter(Path.is_file, prefix.glob("*"))):
+        if parse_tag(as_tag(name := _bare_name(path).rpartition(".")[2])) and files.setdefault(name, path) != path:
+            raise ValueError(
+                f"{files[name]} and {path} are both in {name!r}. Pass the common start of one set of files."
+            )
     if not files:
         raise FileNotFoundError(f"Found neither a file {prefix} nor files such as {prefix}.en. Check the path.")
     return files
@@ -147,8 +178,12 @@ def _aligned_files(prefix: Path) -> dict[str, Path]:
 
 def _read_aligned(prefix: Path, languages: Sequence[str]) -> dict[str, list[str]]:
     if prefix.is_file():
-        if parse_tag(prefix.suffix[1:]) and not is_english(prefix.suffix[1:]) and prefix.suffix.lower() != ".txt":
-            raise ValueError(f"{prefix} is not the English side. Pass {prefix.with_suffix('')} to read all sides.")
+        start, _, ending = _bare_name(prefix).rpartition(".")
+        if start and parse_tag(ending) and not is_english(ending):
+            # Before .txt, a word such as `new` or `all` is seldom meant as a language.
+            has_english = any(map(is_english, _files_starting(prefix.with_name(start))))
+            if has_english or _bare_name(prefix) == uncompressed(prefix).name:
+                raise ValueError(f"{prefix} is not the English side. Pass {prefix.with_name(start)} to read all sides.")
         paths = {ENGLISH: prefix}
     else:
         files = _aligned_files(prefix)

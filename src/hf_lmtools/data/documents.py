@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from .files import check_size, is_table, read_table, read_text, split_lines
+from .files import check_size, clean, read_text
+from .tables import is_table, read_table, suffix_of
 
 DOCUMENT_KINDS = ("line", "paragraph", "file")
 HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
@@ -13,6 +16,8 @@ HELD_OUT_SHARE, MAX_HELD_OUT_CHARACTERS = 0.02, 1_000_000
 
 def read_documents(source: Any, document: str = "line", text_column: str = "text") -> list[str]:
     """Reads a text file, a folder of `.txt` files, a table, a `datasets.Dataset`, a list of texts or the Hub.
+
+    Every document keeps its white space, since a model scores that too. Blank ones are left out.
 
     Args:
         source: on the Hub, `hub:owner/name[:subset][@split]`; the split is by default `train`.
@@ -24,35 +29,59 @@ def read_documents(source: Any, document: str = "line", text_column: str = "text
         raise ValueError(f"`document` is {document!r}. Use one of {DOCUMENT_KINDS}.")
     name = source if isinstance(source, str | Path) else "The data"
     texts: Iterable[str]
-    if not is_table(source):
-        paths = sorted(Path(source).rglob("*.txt")) if Path(source).is_dir() else [Path(source)]
+    if not is_table(source, partial(_is_named, text_column)):
+        paths = [Path(source)]
+        if paths[0].is_dir():
+            paths = sorted(path for path in paths[0].rglob("*.*") if suffix_of(path) == ".txt" and path.is_file())
         check_size(sum(path.stat().st_size for path in paths), name)
         texts = (text for path in paths for text in _split(read_text(path), document))
-    elif isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
+    elif _is_list_of_texts(source):
         texts = source
     else:
-        texts = _column(source, text_column)
-    if not (documents := [stripped for text in texts if (stripped := text.strip())]):
+        table = read_table(source, partial(_is_named, text_column), header=text_column, exact=True)
+        if (column := next((name for name in table.columns if _is_named(text_column, name)), None)) is None:
+            raise ValueError(
+                f"{table.name} has no column {text_column!r}. Set `text_column` to one of {table.columns}."
+            )
+        texts = table.texts(column, may_be_empty=True, exact=True)
+    if not (documents := [text for text in texts if text.strip()]):
         raise ValueError(f"{name} holds no text. Pass a text file, a folder of .txt files or a table that has some.")
     return documents
 
 
 def _split(text: str, document: str) -> list[str]:
-    """A longer document keeps its lines' indentation."""
-    if document == "line":
-        return split_lines(text)
-    text = "\n".join(split_lines(text, keep_indentation=True))
-    return [text] if document == "file" else text.split("\n\n")
+    if document == "file":
+        return [text]
+    lines = text.split("\n")
+    return (
+        lines
+        if document == "line"
+        else ["\n".join(group) for _, group in groupby(lines, lambda line: not line.strip())]
+    )
 
 
-def _column(source: Any, text_column: str) -> list[str]:
-    def is_wanted(column: str) -> bool:
-        return column.casefold() == text_column.casefold()
+def _is_named(wanted: str, column: str) -> bool:
+    return column.casefold() == wanted.casefold()
 
-    table = read_table(source, is_wanted, header=text_column)
-    if (column := next(filter(is_wanted, table.columns), None)) is None:
-        raise ValueError(f"{table.name} has no column {text_column!r}. Set `text_column` to one of {table.columns}.")
-    return table.texts(column, may_be_empty=True)
+
+def _is_list_of_texts(source: Any) -> bool:
+    return isinstance(source, list | tuple) and all(isinstance(text, str) for text in source)
+
+
+def unused_reading_options(text_column: str, *sources: Any) -> dict[str, str]:
+    """Which of `document` and `text_column` these sources have no use for, with the reason."""
+    are_tables = {is_table(source, partial(_is_named, text_column)) for source in sources if source is not None}
+    unused = {} if False in are_tables else {"document": "no text file is read"}
+    return unused | ({} if True in are_tables else {"text_column": "no table is read"})
+
+
+def tidied(documents: list[str], source: Any, text_column: str) -> list[str]:
+    """The documents of `source` as the first release read them, which a run that it began must go on with."""
+    if _is_list_of_texts(source):
+        return [text.strip() for text in documents]
+    if is_table(source, partial(_is_named, text_column)):
+        return list(map(clean, documents))
+    return [clean("\n".join(line.rstrip() for line in text.split("\n"))) for text in documents]
 
 
 def hold_out(documents: list[str]) -> tuple[list[str], list[str]]:

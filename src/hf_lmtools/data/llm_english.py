@@ -3,6 +3,7 @@
 import random
 import re
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..models.xbridge.vocabularies import Vocabulary
 from ..nn.blocked_weights import with_blocked_weights
 from ..nn.checksum import weight_checksum
 from ..nn.ragged import pad_ids
-from .cache import cached_texts
+from .cache import shows_progress, written_shards
 
 TEXTS_PER_BATCH = 96
 TOKENS_PER_TEXT = 80
@@ -36,15 +37,21 @@ TOPICS = (
 OPENING = "A story for young children about {topic}.\n\nThe sun was up. {subject}"
 
 
-def write_english(llm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, seed: int) -> list[str]:
-    """Returns `count` distinct sentences. They are cached on disk."""
-    writer = (weight_checksum(llm), str(llm.dtype), OPENING, SUBJECTS, TOPICS)
-    seeds = random.Random(seed)
+def write_english(
+    llm: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, count: int, seed: int, accelerator: Any = None
+) -> list[str]:
+    """Returns `count` distinct sentences. They are cached on disk, and the `accelerator`'s processes share the work."""
+    writer, vocabulary = (weight_checksum(llm), str(llm.dtype), OPENING, SUBJECTS, TOPICS), Vocabulary(tokenizer)
+    seeds = iter(partial(random.Random(seed).getrandbits, 32), None)
+    batches = written_shards(
+        (((writer, each), partial(_write_batch, llm, vocabulary, each)) for each in seeds), accelerator
+    )
     sentences: dict[str, None] = {}
-    with tqdm(desc="Writing English", total=count, unit=" sentences") as progress:
+    with tqdm(
+        desc="Writing English", total=count, unit=" sentences", disable=not shows_progress(accelerator)
+    ) as progress:
         while (before := len(sentences)) < count:
-            batch_seed = seeds.getrandbits(32)
-            texts = cached_texts((writer, batch_seed), partial(_write_batch, llm, Vocabulary(tokenizer), batch_seed))
+            texts = next(batches)
             pieces = (piece.strip() for text in texts for piece in SENTENCE_BREAK.split(text))
             sentences |= dict.fromkeys(piece for piece in pieces if SENTENCE.fullmatch(piece))
             if len(sentences) == before:

@@ -1,7 +1,7 @@
 """Documents laid end to end and cut into rows, in which none sees another."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
@@ -15,16 +15,23 @@ from ..models.lmtools.positions import check_learned_positions
 from ..nn.cross_entropy import IGNORE_INDEX
 from ..nn.tokens import encode_as_text, special_frame
 
-DOCUMENTS_AT_ONCE = 1000
+DOCUMENTS_AT_ONCE, WHOLE_SHARE = 1000, 0.99
 
 
 def check_row_length(length: int, config: LMToolsConfig) -> None:
     if length < 2:
         raise ValueError(f"`sequence_length` is {length}. Use at least 2.")
-    if length % (config.attention_block_size or 1):
-        raise ValueError(f"`sequence_length` is {length}. Use a multiple of `block_size`, {config.block_size}.")
+    for name, size in {"block_size": config.attention_block_size, "canvas_length": config.canvas_length}.items():
+        if length % (size or 1):
+            raise ValueError(f"`sequence_length` is {length}. Use a multiple of `{name}`, {size}.")
     if config.position_embedding_type == "learned":
         check_learned_positions(length, config.max_position_embeddings)
+
+
+def _canvas_for(lengths: np.ndarray, row_length: int) -> int:
+    """The shortest canvas that divides a row and holds nearly every document, since end tokens cost as much as text."""
+    needed = min(np.quantile(lengths, WHOLE_SHARE, method="higher"), row_length)
+    return next(size for size in range(int(needed), row_length + 1) if row_length % size == 0)
 
 
 class PackedText(Dataset):
@@ -34,8 +41,9 @@ class PackedText(Dataset):
     not fit goes on in the next row, from position 0.
 
     Args:
-        config: the model's. A causal one gets a start token before each document. Block diffusion gets end tokens up
-            to the end of a document's last block, since it samples whole blocks.
+        config: the model's own. A causal one gets a start token before each document, and the others any that the
+            tokenizer adds; none is a target. Diffusion gets end tokens up to the end of a document's last block, since
+            it samples whole blocks. Its `start_ids` and `canvas_length` are set here, for sampling and scoring.
         sequence_length: tokens a row; by default `config.max_position_embeddings`.
 
     Attributes:
@@ -55,26 +63,31 @@ class PackedText(Dataset):
             raise ValueError("`documents` must be a list of at least one text.")
         self.length = sequence_length or config.max_position_embeddings
         self.overlap = int(config.objective == "causal")  # a row's first token is only read, so the last row scores it
-        self.alignment = config.attention_block_size or 1
         check_row_length(self.length, config)
-        self.end_id, self.num_tokens = tokenizer.eos_token_id, 0
-
-        pieces, lengths = [], list[int]()
-        for start in range(0, len(documents), DOCUMENTS_AT_ONCE):
-            rows = list(self._encode(list(documents[start : start + DOCUMENTS_AT_ONCE]), tokenizer))
-            pieces.append(np.fromiter(chain.from_iterable(rows), np.int32))
-            lengths += map(len, rows)
-        self.ids, self.starts = np.concatenate(pieces), np.cumsum([0, *lengths[:-1]])
-
-    def _encode(self, documents: list[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
+        self.end_id = tokenizer.eos_token_id
         if self.overlap:
-            start = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+            self.start_ids = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
         else:
-            start, _ = special_frame(tokenizer)
-        for ids in encode_as_text(tokenizer, documents):
-            row = [*start, *ids, self.end_id]
-            self.num_tokens += len(ids) + 1
-            yield row + [self.end_id] * (-len(row) % self.alignment)
+            self.start_ids, _ = special_frame(tokenizer)
+
+        pieces, counts = [], list[int]()
+        for start in range(0, len(documents), DOCUMENTS_AT_ONCE):
+            rows = encode_as_text(tokenizer, documents[start : start + DOCUMENTS_AT_ONCE])
+            pieces.append(
+                np.fromiter(chain.from_iterable([*self.start_ids, *ids, self.end_id] for ids in rows), np.int32)
+            )
+            counts += (len(ids) + 1 for ids in rows)
+        self.num_tokens, lengths = sum(counts), np.array(counts) + len(self.start_ids)
+        self.canvas_length = None
+        if config.objective == "block_diffusion":
+            config.start_ids, config.ends_with_eos = self.start_ids or None, False
+            if config.block_size is None:
+                self.canvas_length = config.canvas_length = config.canvas_length or _canvas_for(lengths, self.length)
+        self.alignment = self.canvas_length or config.attention_block_size or 1
+        self.ids, filling = np.concatenate(pieces), -lengths % self.alignment
+        if filling.any():
+            self.ids = np.insert(self.ids, lengths.cumsum().repeat(filling), self.end_id)
+        self.starts = (lengths + filling).cumsum() - (lengths + filling)
 
     def __len__(self) -> int:
         return math.ceil(len(self.ids) / (self.length - self.overlap))
@@ -89,8 +102,10 @@ class PackedText(Dataset):
         in_document = places - self.starts[self.starts.searchsorted(places, side="right") - 1]
         # Padding is a row of one-token documents with no target, so that no attention mask is needed.
         positions = np.where(is_real, np.minimum(in_document, np.arange(self.length)), 0)
+        positions %= self.canvas_length or self.length
         ids = self.ids[places].astype(np.int64)
-        labels = np.where(is_real & (positions >= self.overlap), ids, IGNORE_INDEX)
+        is_target = is_real & (positions >= self.overlap) & (in_document >= len(self.start_ids))
+        labels = np.where(is_target, ids, IGNORE_INDEX)
         columns = {"input_ids": ids, "position_ids": positions, "labels": labels}
         return {name: torch.from_numpy(column) for name, column in columns.items()}
 

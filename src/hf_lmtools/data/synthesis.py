@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -11,7 +13,7 @@ from ..models.xbridge.plain_translation import translate_plainly
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.checksum import weight_checksum
 from ..text.languages import ENGLISH
-from .cache import cached_texts
+from .cache import shows_progress, written_shards
 from .corpus import Corpus
 
 SHARD_SENTENCES = 1024  # what an interruption can lose
@@ -28,11 +30,13 @@ def complete_corpus(
     model: XBridgeForConditionalGeneration,
     processor: XBridgeProcessor,
     synthetic_sources: bool = False,
+    accelerator: Any = None,
 ) -> Corpus:
     """Returns the corpus in all of `languages`. Translations are cached on disk.
 
     With `synthetic_sources`, the encoder reads machine translations even where the corpus has human ones, as in the
-    paper. Sentences whose translation came out empty or too long for the models are dropped.
+    paper. Sentences whose translation came out empty or too long for the models are dropped. The processes of an
+    `accelerator` share the work, and each must make the same call.
     """
     missing = [language for language in languages if synthetic_sources or language not in corpus.sources]
     if not missing:
@@ -46,14 +50,16 @@ def complete_corpus(
     check_lengths(map(len, vocabulary.sources(english, [ENGLISH] * len(english))), english, "translator", limit)
 
     translator = (weight_checksum(model.translator), str(model.translator.dtype))
-    made: dict[str, list[str]] = {language: [] for language in missing}
-    with tqdm(desc="Translating", total=len(english) * len(missing), unit=" sentences") as progress:
-        for language, code in codes.items():
-            for start in range(0, len(english), SHARD_SENTENCES):
-                shard = english[start : start + SHARD_SENTENCES]
-                write = partial(translate_plainly, model.translator, vocabulary, shard, ENGLISH, code)
-                made[language] += cached_texts((translator, code, shard), write)
-                progress.update(len(shard))
+    parts = [english[start : start + SHARD_SENTENCES] for start in range(0, len(english), SHARD_SENTENCES)]
+    shards = (
+        ((translator, code, part), partial(translate_plainly, model.translator, vocabulary, part, ENGLISH, code))
+        for code in codes.values()
+        for part in parts
+    )
+    written = chain.from_iterable(written_shards(shards, accelerator))
+    bar = {"total": len(english) * len(codes), "unit": " sentences", "disable": not shows_progress(accelerator)}
+    flat = list(tqdm(written, "Translating", **bar))
+    made = {language: flat[index * len(english) :][: len(english)] for index, language in enumerate(codes)}
 
     usable = set(range(len(english)))
     for language, texts in made.items():

@@ -1,6 +1,8 @@
 """Completes task rows: the LLM answers bare prompts, and the translator makes the other languages."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -10,7 +12,7 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.checksum import weight_checksum
 from ..pipelines.answering import answer_texts
 from ..text.languages import ENGLISH
-from .cache import cached_texts
+from .cache import shows_progress, written_shards
 from .collator import chat_of
 from .corpus import Row
 
@@ -24,17 +26,20 @@ def complete_task_rows(
     processor: XBridgeProcessor,
     languages_per_row: int | None = None,
     max_new_tokens: int | None = None,
+    accelerator: Any = None,
 ) -> list[Row]:
     """Returns training rows for what `read_task_rows` read. What the models write is cached on disk.
 
     Each English request is put into `languages_per_row` of `languages`, in turn, or into all. A row is dropped if
-    its answer or a translation ran into a token limit.
+    its answer or a translation ran into a token limit. The processes of an `accelerator` share the work, and each
+    must make the same call.
     """
+    fill = partial(_fill, model, processor, accelerator)
     rows = [dict(row) for row in rows]
     unanswered = [row for row in rows if "english" not in row]
     chats = [chat_of(row, "request") for row in unanswered]
     options = {"task": "answer", "route": "direct", "max_new_tokens": max_new_tokens}
-    _fill(unanswered, "english", chats, [ENGLISH] * len(chats), model, processor, options)
+    fill(unanswered, "english", chats, [ENGLISH] * len(chats), options)
 
     count = min(languages_per_row or len(languages), len(languages))
     spread: list[Row] = []
@@ -45,20 +50,21 @@ def complete_task_rows(
     options = {"task": "translate", "route": "cascade"}
     unread = [row for row in spread if "source" not in row]
     texts = [row.pop("request") for row in unread]
-    _fill(unread, "source", texts, [row["src_lang"] for row in unread], model, processor, options)
+    fill(unread, "source", texts, [row["src_lang"] for row in unread], options)
     unwritten = [row for row in spread if "target" not in row and processor.use_decoder]
     targets: list[Any] = [row.setdefault("tgt_lang", row["src_lang"]) for row in unwritten]
-    _fill(unwritten, "target", [row["english"] for row in unwritten], targets, model, processor, options)
+    fill(unwritten, "target", [row["english"] for row in unwritten], targets, options)
     return [row for row in spread if row["source"] and row.get("target", True)]
 
 
 def _fill(
+    model: XBridgeForConditionalGeneration,
+    processor: XBridgeProcessor,
+    accelerator: Any,
     rows: list[Row],
     column: str,
     texts: list[Any],
     targets: list[str],
-    model: XBridgeForConditionalGeneration,
-    processor: XBridgeProcessor,
     options: dict[str, Any],
 ) -> None:
     """Sets each row's `column` to the answer for its English text, or to nothing where that was cut off."""
@@ -67,14 +73,16 @@ def _fill(
     writer = model.translator if options["task"] == "translate" else model.llm
     prompt = None if writer is model.translator else (processor.bare_prompts, processor.turn, processor.instruction)
     key = (weight_checksum(writer), str(writer.dtype), prompt, options)
-    for start in tqdm(range(0, len(rows), SHARD_TEXTS), f"Writing the {column} side", unit=" shards"):
-        shard, languages = texts[start : start + SHARD_TEXTS], targets[start : start + SHARD_TEXTS]
 
-        def write(shard: list[Any] = shard, languages: list[str] = languages) -> list[str]:
-            answers = answer_texts(model, processor, shard, src_lang=ENGLISH, tgt_lang=languages, **options)
-            return ["" if answer["truncated"] else answer["generated_text"] for (answer,) in answers]
+    def write(shard: list[Any], languages: list[str]) -> list[str]:
+        answers = answer_texts(model, processor, shard, src_lang=ENGLISH, tgt_lang=languages, **options)
+        return ["" if answer["truncated"] else answer["generated_text"] for (answer,) in answers]
 
-        for row, text in zip(
-            rows[start : start + SHARD_TEXTS], cached_texts((key, shard, languages), write), strict=True
-        ):
-            row[column] = text
+    starts = range(0, len(rows), SHARD_TEXTS)
+    parts = ((texts[start : start + SHARD_TEXTS], targets[start : start + SHARD_TEXTS]) for start in starts)
+    written = chain.from_iterable(
+        written_shards((((key, *part), partial(write, *part)) for part in parts), accelerator)
+    )
+    bar = {"total": len(rows), "unit": " texts", "disable": not shows_progress(accelerator)}
+    for row, text in zip(rows, tqdm(written, f"Writing the {column} side", **bar), strict=True):
+        row[column] = text

@@ -11,25 +11,35 @@ from typing import Any
 
 from ..models.xbridge.prompts import Context
 from .corpus import Row
-from .files import Table, is_table, read_lines, read_table
+from .files import read_lines
+from .tables import Table, column_key, is_table, read_table
 
 # In order of preference, since a table may have several.
 CHAT_COLUMNS = ("messages", "conversations")
 REQUEST_COLUMNS = ("instruction", "question", "problem", "query", "prompt", "document", "article", "text", "input")
 ANSWER_COLUMNS = ("output", "response", "solution", "answer", "completion", "summary", "highlights", "english")
 INPUT_COLUMNS = ("input", "context")  # Alpaca's and Dolly's, beside an instruction
+RIGHT_ANSWER = re.compile(
+    r"(correct|right|gold|final|expected|reference|ideal)_(answer|output|response|solution)|ground_truth"
+)
+ANSWER_WORDS = re.compile(
+    "answer|output|response|repl[yi]|solution|completion|summar|target|label|reference|gold|chosen"
+)
+ABOUT_A_ROW = re.compile(
+    r"|(\w+_)?(id|idx|index|url)|system|source|category|topic|subject|title|type|level|lang(uage)?|split"
+)
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 CALCULATION, FINAL_LINE = re.compile(r"<<[^<>]*=[^<>]*>>"), re.compile(r"\n#### (-?[\d,.]+)$")
 
 
 def read_task_rows(data: Any) -> list[Row]:
     """Reads a table, a `datasets.Dataset`, a list of rows or of prompts, or a text file with a prompt a line."""
-    if not is_table(data):
+    if not is_table(data, _is_known):
         data = [line for line in read_lines(Path(data)) if line]
     if isinstance(data, list) and all(isinstance(row, str) for row in data):
         data = {"prompt": data}
-    table = read_table(data, lambda name: name.lower() in ("source", *REQUEST_COLUMNS), header="question,answer")
-    columns = {column.lower(): column for column in table.columns}
+    table = read_table(data, _is_known, header="question,answer")
+    columns = {column_key(column): column for column in table.columns}
 
     def first_of(names: tuple[str, ...]) -> str | None:
         return next((columns[name] for name in names if name in columns), None)
@@ -42,15 +52,31 @@ def read_task_rows(data: Any) -> list[Row]:
     if request.lower() == "instruction" and (extra := first_of(INPUT_COLUMNS)):
         pairs = zip(fields["request"], table.texts(extra, may_be_empty=True, may_be_absent=True), strict=True)
         fields["request"] = [f"{instruction}\n\n{more}".strip() for instruction, more in pairs]
-    if answer := first_of(ANSWER_COLUMNS):
+    if answer := first_of(ANSWER_COLUMNS) or _other_answer_column(table, columns, column_key(request)):
         fields["english"] = list(map(_as_prose, table.texts(answer)))
-    elif unknown := [name for name in columns if name in ("target", "label", "reply", "answers", "outputs")]:
-        raise ValueError(f"{table.name}: is {columns[unknown[0]]!r} the answer? Name it 'answer', or remove it.")
     rows = _rows(fields)
     if "system" in columns:
         for row, system in zip(rows, table.texts(columns["system"], True, True), strict=True):
             row["context"] = Context(system).messages()
     return rows
+
+
+def _is_known(column: str) -> bool:
+    return column_key(column) in ("source", *CHAT_COLUMNS, *REQUEST_COLUMNS)
+
+
+def _other_answer_column(table: Table, columns: dict[str, str], request: str) -> str | None:
+    """Finds a column such as `Correct Answer`. With none, the LLM writes the answers, so none may be overlooked."""
+    if len(found := [columns[name] for name in columns if RIGHT_ANSWER.fullmatch(name)]) == 1:
+        return found[0]
+    others = [name for name in columns if name not in (request, *INPUT_COLUMNS) and not ABOUT_A_ROW.fullmatch(name)]
+    likely = [name for name in others if ANSWER_WORDS.search(name)]
+    if doubtful := likely or (others if request != "prompt" else []):
+        raise ValueError(
+            f"{table.name}: is {columns[doubtful[0]]!r} the answer? Name it 'answer'. For the LLM to write the "
+            "answers, remove it, or keep only a column 'prompt'."
+        )
+    return None
 
 
 def _as_prose(answer: str) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from ..nn.tokens import special_frame
+
 SPECIAL_TOKENS = {"eos_token": "<eos>", "pad_token": "<pad>", "mask_token": "<mask>"}
 UNKNOWN_WORD = "<unk>"
 DEFAULT_VOCAB_SIZE = 8192
@@ -31,11 +33,13 @@ def tokenizer_for(
         tokenizer.add_special_tokens({"mask_token": SPECIAL_TOKENS["mask_token"]})
     tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if objective == "causal":  # a prompt then starts as the documents did, and is left open
-        start = tokenizer.bos_token
+    if objective != "masked":  # A prompt then starts as the documents did, and is left open.
+        ids = [tokenizer.bos_token_id] if objective == "causal" else special_frame(tokenizer)[0]
+        start = tokenizer.convert_ids_to_tokens(ids)
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-            single=[start, "$A"], pair=[start, "$A", "$B"], special_tokens=[(start, tokenizer.bos_token_id)]
+            single=[*start, "$A"], pair=[*start, "$A", "$B"], special_tokens=list(zip(start, ids, strict=True))
         )
+    if objective == "causal":
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only the latter is saved
     return tokenizer
 

@@ -3,17 +3,33 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
+import regex
+
 from ..data.corpus import languages_in, match_sides, read_corpus
-from ..data.files import TABLE_SUFFIXES, read_cells
+from ..data.files import uncompressed
+from ..data.tables import (
+    BINARY_SUFFIXES,
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    column_key,
+    read_cells,
+    read_table,
+    starts_like_a_table,
+    suffix_of,
+)
 from ..data.tasks import read_task_rows
 from ..metrics.answers import accuracy, final_number, rouge_l
 from ..metrics.score import Metric
 from ..metrics.translation import bleu, chrf_plus_plus
 from ..text.languages import ENGLISH, as_tag, is_english, parse_tag, same_language
 from ..text.numbers import respell
+from ..text.spans import NUMBER
 
+QUESTION_COLUMNS = ("question", "problem", "query", "prompt", "text")
+NUMBER_COLUMNS = ("answer_number", "final_answer", "correct_answer", "answer", "number", "target", "output")
 NAME_FILLERS = {"mgsm", "xlsum", "test", "val", "valid", "validation", "dev", "devtest"}
 
 
@@ -57,18 +73,50 @@ def read_translations(data: Path, languages: Sequence[str]) -> list[Suite]:
 
 
 def read_maths(data: Path, languages: Sequence[str]) -> list[Suite]:
-    """MGSM's files hold a question, a tab and a number in English notation, with no header."""
+    """Questions with numbers in English notation: in two columns with no header, as MGSM has them, or in a table."""
     suites = []
     for language, path in _files(data, languages).items():
         questions, numbers = [], []
-        for place, cells in read_cells(path):
-            if len(cells) != 2 or (number := final_number(cells[1], ENGLISH)) is None:
+        for place, cells in _problems(path):
+            if len(cells) != 2:
                 raise ValueError(f"{path}, {place}: expected a question, a tab and a number, with no header.")
+            if (number := _reference_number(cells[1])) is None:
+                raise ValueError(
+                    f"{path}, {place}: the answer {cells[1]!r} is not a number. Correct it, or remove the row."
+                )
             questions.append(cells[0])
             numbers.append(number)
         references = {ENGLISH: numbers, language: [respell(number, ENGLISH, language) for number in numbers]}
         suites.append(Suite(language, questions, references))
     return suites
+
+
+def _problems(path: Path) -> list[tuple[str, list[str]]]:
+    """Each problem's place in the file, with its question and its answer."""
+
+    def is_question(column: str) -> bool:
+        return column_key(column) in QUESTION_COLUMNS
+
+    if suffix_of(path) not in (*JSON_SUFFIXES, *BINARY_SUFFIXES) and not starts_like_a_table(path, is_question):
+        return read_cells(path)
+    table = read_table(path, is_question, header="question,answer")
+    columns = {column_key(column): column for column in table.columns}
+    found = [
+        next((columns[name] for name in names if name in columns), None) for names in (QUESTION_COLUMNS, NUMBER_COLUMNS)
+    ]
+    if None in found:
+        raise ValueError(f"{path} has the columns {table.columns}. Name two of them 'question' and 'answer'.")
+    pairs = zip(*(table.texts(str(column)) for column in found), strict=True)
+    return list(zip(table.places, map(list, pairs), strict=True))
+
+
+def _reference_number(cell: str) -> str | None:
+    """Reads a cell that is one number and nothing else, so that a spreadsheet's `#DIV/0!` is not taken for 0."""
+    cell = regex.sub(r"\p{Sc}", "", cell.rpartition("####")[2]).strip()  # GSM8K puts its number after that mark.
+    if regex.fullmatch(r"-?\d([.,]\d+)?[eE][-+]?\d{1,2}", cell):
+        return format(Decimal(cell.replace(",", ".")).normalize(), "f")
+    number = final_number(cell, ENGLISH) if regex.fullmatch(NUMBER, cell) else None
+    return number if number and number.count(".") < 2 else None
 
 
 def read_summaries(data: Path, languages: Sequence[str]) -> list[Suite]:
@@ -86,10 +134,10 @@ def _files_by_name(data: Path) -> dict[str, Path]:
     """Knows `mgsm_de.tsv`, `german_test.jsonl` and `chinese_simplified.jsonl`."""
     files: dict[str, Path] = {}
     for path in sorted(data.iterdir()) if data.is_dir() else [data]:
-        words = [word for word in re.split(r"[_. ]", path.stem) if word.lower() not in NAME_FILLERS]
+        words = [word for word in re.split(r"[_. ]", uncompressed(path).stem) if word.lower() not in NAME_FILLERS]
         tags = (as_tag(name) for name in ("_".join(words), " ".join(words), " ".join(reversed(words))))
         tag = next(filter(parse_tag, tags), None)
-        if tag and path.suffix.lower() in TABLE_SUFFIXES and files.setdefault(tag, path) != path:
+        if tag and suffix_of(path) in (*TABLE_SUFFIXES, ".txt") and files.setdefault(tag, path) != path:
             raise ValueError(f"{files[tag]} and {path} are both in {tag!r}. Pass one of them, or move the other.")
     return files
 

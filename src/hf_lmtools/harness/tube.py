@@ -7,9 +7,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
+from ..likelihood.loading import load_model, load_tokenizer
 from ..likelihood.result import TextScore
 from ..likelihood.scoring import log_likelihood
-from ..likelihood.subjects import load_model, load_tokenizer
 from ..models.foreign.conventions import Stated
 from .options import chosen_batch_size, chosen_device
 

@@ -49,6 +49,7 @@ def remove_local_names(folder: Path) -> None:
 def check_for_leaks(folder: Path, card: str, token: str | bool | None) -> None:
     """Refuses what `remove_local_names` cannot know the purpose of, such as a user's own field in a config."""
     texts = {"the card": card}
+    texts |= {path.name: path.read_text(encoding="utf-8") for path in folder.rglob("*.jinja")}
     for path in folder.rglob("*config.json"):
         name = path.relative_to(folder).as_posix()
         texts[name] = path.read_text()

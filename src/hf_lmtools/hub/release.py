@@ -11,6 +11,15 @@ from .cards import CARD_FILE, Card
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
+def check_visibility(api: HfApi, repo_id: str, repo_type: str, private: bool | None) -> None:
+    """The Hub applies `private` only to a repository that it creates."""
+    if private and not api.repo_info(repo_id, repo_type=repo_type).private:
+        raise ValueError(
+            f"{repo_id} exists and is public, so nothing was uploaded. Make it private in its settings, pass another "
+            "`repo_id`, or leave out `private`."
+        )
+
+
 class Release:
     """The folder lasts as long as this does. Nothing reaches the Hub before `upload`."""
 
@@ -38,6 +47,7 @@ class Release:
         api, sdk = HfApi(token=token), "static" if self.repo_type == "space" else None
         url = api.create_repo(self.repo_id, repo_type=self.repo_type, private=private, space_sdk=sdk, exist_ok=True)
         repo: dict = {"repo_id": url.repo_id, "repo_type": self.repo_type}  # now with its owner
+        check_visibility(api, url.repo_id, self.repo_type, private)
         if revision is not None and not revision.startswith("refs/pr/"):
             api.create_branch(**repo, branch=revision, exist_ok=True)
         repo["revision"] = revision

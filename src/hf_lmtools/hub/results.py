@@ -26,7 +26,7 @@ def validation_tables(scores: Mapping[str, Any]) -> list[Table]:
     groups = scores if all(isinstance(each, Mapping) for each in scores.values()) else {"held-out data": scores}
     routes = {name: each for name, each in groups.items() if name.startswith(ROUTE_SIDES)}
     phases = {name: each for name, each in groups.items() if each and name not in routes}
-    note = "The routes were chosen on these rows, by chrF++ for translation and else by the recipe's metric."
+    note = "The routes were chosen on these rows, by the recipe's `metric`."
     tables = [Table("Validation", *_grid(phases, 3)), Table("Validation by route", *_grid(routes, 1), [note])]
     return [table for table in tables if table.rows]
 

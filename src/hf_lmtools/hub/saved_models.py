@@ -1,9 +1,9 @@
-"""Prepares a saved model for the Hub, and proves by loading the prepared files that they give its outputs."""
+"""Prepares a saved model for the Hub, and proves by loading the prepared files that they hold the same model."""
 
 import gc
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,28 @@ from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
+from ..nn.checksum import weight_checksum
 from ..text.languages import ENGLISH
 from .publishing import prepare
 from .release import Release
 
 PROBE_TEXT, PROBE_TOKENS = "A dog runs.", 4
+OUTPUT_TOLERANCE = 0.05  # This leaves room for bf16's rounding over many layers.
+
+
+class Fingerprint(NamedTuple):
+    """What a loaded model is, and what it makes of one text."""
+
+    weights: dict[str, str]
+    tokens: dict[str, list]
+    output: Tensor
+
+    def difference(self, other: "Fingerprint") -> str | None:
+        """Outputs need only be close: a CPU rounds differently when it finds the weights at other memory offsets."""
+        if self.weights != other.weights or self.tokens != other.tokens:
+            return "tokens" if self.weights == other.weights else "weights"
+        own, found = (each.output.nan_to_num(neginf=0) for each in (self, other))
+        return "outputs" if (own - found).norm() > OUTPUT_TOLERANCE * own.norm() else None
 
 
 def prepare_folder(folder: str | Path, repo_id: str, backbones: dict[str, Any], **options: Any) -> Release:
@@ -30,11 +47,12 @@ def prepare_folder(folder: str | Path, repo_id: str, backbones: dict[str, Any], 
     validation = json.loads(scores.read_bytes()) if scores.is_file() else None
     model, processor = _load(folder, backbones)
     release = prepare(model, repo_id, processor=processor, validation=validation, **options)
-    expected = _outputs(model, processor)
+    expected = _fingerprint(model, processor, folder)
     del model
     gc.collect()  # one copy of the LLM at a time
-    if not all(map(torch.equal, expected, _outputs(*_load(release.folder, {})))):
-        raise ValueError(f"The files made from {folder} do not give its outputs again. Check its weights for NaN.")
+    found = _fingerprint(*_load(release.folder, {}), folder)
+    if different := expected.difference(found):
+        raise ValueError(f"The files made from {folder} do not give its {different} again. Nothing was uploaded.")
     return release
 
 
@@ -56,10 +74,18 @@ def _load(folder: Path, backbones: dict[str, Any]) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def _outputs(model: Any, processor: Any) -> list[Tensor]:
+def _fingerprint(model: Any, processor: Any, folder: Path) -> Fingerprint:
     if isinstance(model.config, LMToolsConfig):
         ids = [0] if processor is None else processor(PROBE_TEXT)["input_ids"]
-        return [model(torch.tensor([ids[: model.config.max_position_embeddings]]))[0]]
-    inputs = processor(PROBE_TEXT, ENGLISH, ENGLISH if model.config.has_decoder else None)
-    settings = {"max_new_tokens": PROBE_TOKENS, "do_sample": False, "return_dict_in_generate": True}
-    return list(model.generate(**inputs, **settings).values())
+        inputs = {"input_ids": torch.tensor([ids[: model.config.max_position_embeddings]])}
+        outputs = [model(**inputs)[0]]
+    else:
+        inputs = processor(PROBE_TEXT, ENGLISH, ENGLISH if model.config.has_decoder else None)
+        settings = {"max_new_tokens": PROBE_TOKENS, "do_sample": False, "return_dict_in_generate": True}
+        generated = model.generate(**inputs, **settings)
+        prompt = (inputs[name] for name in ("input_ids", "attention_mask", "prompt_ids", "prompt_attention_mask"))
+        outputs = [*generated.values(), model.answer_states(*prompt, inputs["end_ids"][:, None])[None]]
+    if any(each.isnan().any() for each in (*model.parameters(), *outputs)):
+        raise ValueError(f"The model in {folder} has NaN in its weights or outputs. Publish one that did not diverge.")
+    weights = {name: weight_checksum(part) for name, part in model.named_children()}
+    return Fingerprint(weights, {name: ids.tolist() for name, ids in inputs.items()}, outputs[-1].float())

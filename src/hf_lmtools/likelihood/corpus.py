@@ -24,6 +24,12 @@ def checked_texts(texts: Any, name: str = "texts") -> list[Tokens]:
     return rows
 
 
+def _with_the_space_on_the_text(prompt: Any, text: Any) -> tuple[Any, Any]:
+    """Most tokenizers join a space to the next word, and every model should score the same characters."""
+    kept = prompt.rstrip(" ") if text else prompt
+    return kept, prompt[len(kept) :] + text
+
+
 class ScoredCorpus:
     def __init__(self, texts: Any, prompts: Any) -> None:
         self.texts = checked_texts(texts)
@@ -36,6 +42,9 @@ class ScoredCorpus:
             self.prompts = self.prompts * len(self.texts)
         if len(self.prompts) != len(self.texts) or isinstance(self.prompts[0], str) != self.is_text:
             raise ValueError(f"Pass one prompt for each of the {len(self.texts)} texts, in the same form as the texts.")
+        if self.is_text and self.has_prompts:
+            pairs = list(map(_with_the_space_on_the_text, self.prompts, self.texts))
+            self.prompts, self.texts = [prompt for prompt, _ in pairs], [text for _, text in pairs]
 
     def encoded(self, subject: Subject) -> Iterator[Text]:
         for start in range(0, len(self.texts), TEXTS_AT_ONCE):

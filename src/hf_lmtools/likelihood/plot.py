@@ -1,6 +1,7 @@
 """Draws the brackets of texts."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from .result import LikelihoodResult
 MAX_DRAWN_TEXTS = 200
 
 
-def plot_brackets(names: Sequence[str], results: Sequence[LikelihoodResult], path: str) -> None:
+def plot_brackets(names: Sequence[str], results: Sequence[LikelihoodResult], path: str | Path) -> None:
     """Each model's bracket in bits a byte, for the corpus and for texts from its easiest to its hardest."""
     from matplotlib.figure import Figure  # the `plots` extra
 

@@ -16,9 +16,10 @@ from .corpus import ScoredCorpus
 from .estimates import Tally
 from .exact import RULES
 from .lattice import Ints
+from .loading import load_model, load_tokenizer
 from .result import LikelihoodResult, TextScore, rests_on_few_draws, warnings_about
 from .settings import Settings, check_counts
-from .subjects import CAUSAL, FULL_ATTENTION, Subject, in_eval_mode, load_model, load_tokenizer
+from .subjects import CAUSAL, FULL_ATTENTION, Subject, in_eval_mode
 from .waves import score_parts
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,8 @@ def _survey(
 
     is_uncased = corpus.is_text and tokenizer.tokenize("A") == tokenizer.tokenize("a")
     caveats = {
-        "It sees how long each text is, which a causal model does not.": subject.kind == FULL_ATTENTION,
+        "It sees how long each text is, which a causal model does not.": subject.kind == FULL_ATTENTION
+        and not subject.canvas_length,
         "Its tokenizer drops letter case, so it predicts less than the text holds.": is_uncased,
         "Its tokenizer does not know some of the text, so it predicts less than the text holds.": has_unknown,
         "It has no start token, so a text's first token is not scored.": subject.kind == CAUSAL and not subject.before,
@@ -200,6 +202,8 @@ def _signature(subject: Subject, settings: Settings, corpus: ScoredCorpus, surro
     if subject.kind != CAUSAL:
         mask = {"mask": subject.mask_id, "mask_logit": "kept" if subject.network.barred_id is None else "removed"}
         fields |= {"block": layout.block_size or "text", **vars(settings), **mask}
+    if subject.canvas_length:
+        fields["canvas"] = subject.canvas_length
     if subject.shifts_logits:
         fields["logits"] = "shifted"
     if surrogate is not None:

@@ -3,23 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING
+from transformers import PreTrainedModel
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
-from ..models.foreign.checkpoint import ForeignCheckpoint
 from ..models.foreign.conventions import BLOCK, FULL, UNSTATED, Conventions, Stated
 from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
-from ..nn.precision import default_device
 from ..nn.tokens import encode_as_text, special_frame
-from ..nn.views import unwrapped
 from .denoisers import BlockCausal, Denoiser, FullAttention
 from .network import Network
 from .windows import Layout, Text
@@ -27,44 +21,6 @@ from .windows import Layout, Text
 CAUSAL, BLOCK_CAUSAL, FULL_ATTENTION = "causal", "block-causal", "full attention"
 
 Tokens = str | Sequence[int]
-
-
-def load_model(model: Any, device: torch.device | None = None, stated: Stated = UNSTATED, tokenizer: Any = None) -> Any:
-    """Loads an id or a folder; on a CPU in fp32. Any other model stays where and as it is."""
-    if not isinstance(model, str | Path):
-        if not callable(model):
-            raise TypeError(f"`model` is {model!r}. Pass a model, its id or folder, or a callable from ids to logits.")
-        config = getattr(model, "active_peft_config", None)  # adapters that sit in the layers need no wrapper
-        model = model.get_base_model() if config is not None and not config.is_prompt_learning else model
-        model = getattr(model, "_orig_mod", model)  # compiled, it would compile anew for every batch's shape
-        return unwrapped(model) if hasattr(model, "_original_forward") else model  # a trainer's mixed precision
-    device = device or default_device()
-    dtype = torch.float32 if device.type == "cpu" else "auto"
-    if foreign := ForeignCheckpoint.find(model):
-        return foreign.model(foreign.conventions(stated, tokenizer), dtype).to(device)
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    if isinstance(config, LMToolsConfig):
-        is_masked = config.objective != "causal"
-    else:
-        is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    options = {"dtype": dtype, "output_loading_info": True, "trust_remote_code": False}
-    loaded, report = (AutoModelForMaskedLM if is_masked else AutoModelForCausalLM).from_pretrained(model, **options)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{model} lacks {missing[0]!r}, which would be random. Pass a checkpoint with its LM head.")
-    return loaded.to(device)
-
-
-def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
-    """Loads an id or a folder; by default the model's."""
-    source = getattr(model, "name_or_path", "") if tokenizer is None else tokenizer
-    if not isinstance(source, str | Path):
-        return source
-    foreign = ForeignCheckpoint.find(source) if source else None
-    if source and foreign is None:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if foreign is None or (found := foreign.tokenizer()) is None:
-        raise ValueError("This model names no tokenizer. Pass `tokenizer=`, or the texts as lists of token ids.")
-    return found
 
 
 @contextmanager
@@ -92,6 +48,8 @@ class Subject:
     after: list[int]
     mask_id: int | None
     shifts_logits: bool
+    canvas_length: int | None
+    """The length that an MDLM always reads, whatever the text's."""
 
     @classmethod
     def of(
@@ -108,8 +66,8 @@ class Subject:
         config = getattr(model, "config", None)
         check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))
         network = Network(model, **network_options)
-        sources = (tokenizer, config) if frames_text else (config, tokenizer)
-        start, after = _first_id(sources, "bos_token_id", "eos_token_id"), list[int]()
+        start, after = _first_id((tokenizer, config), "bos_token_id", "eos_token_id"), list[int]()
+        canvas_length = None
         block_size: int | None
         if (own := _own_conventions(network)) is None:
             if stated.attention or stated.shift_logits is not None:
@@ -122,13 +80,17 @@ class Subject:
             mask_id, shifts = used.mask_token_id, bool(used.shift_logits)
             network.barred_id = None if used.keep_mask_logit else mask_id
             before, after = _frame(used, tokenizer if frames_text else None, start)
+            if isinstance(config, LMToolsConfig) and config.objective == "block_diffusion":
+                before = config.start_ids or before
+                after = _first_id([config], "eos_token_id") if config.ends_with_eos else after
+                canvas_length = config.canvas_length
 
-        window = _window(model, tokenizer, window)
+        window = _window(model, tokenizer, window or canvas_length)
         # A causal model does not read a window's last token; a block-causal one counts its start as part of the text.
         room = window and window - {CAUSAL: len(before) - 1, BLOCK_CAUSAL: 0}.get(kind, len(before) + len(after))
         stride = _stride(stride, room, block_size or 1, spare=kind == CAUSAL and not before)
         layout = Layout(block_size, room, stride, aligned=kind == BLOCK_CAUSAL)
-        return cls(kind, network, tokenizer, window, layout, before, after, mask_id, shifts)
+        return cls(kind, network, tokenizer, window, layout, before, after, mask_id, shifts, canvas_length)
 
     def denoiser(self, network: Network) -> Denoiser:
         assert self.mask_id is not None
@@ -138,17 +100,29 @@ class Subject:
         return FullAttention(network, self.mask_id, (self.before, self.after), self.shifts_logits)
 
     def encode(self, texts: Sequence[Any], prompts: Sequence[Any]) -> list[Text]:
-        """A token that spans the end of a prompt would belong to both, so such a pair is tokenised apart."""
+        """Tokenises each prompt and its text in one piece. A token that spans the two counts as the text's."""
         if not isinstance(texts[0], str):
             return [self.text_of(list(prompt), list(text)) for text, prompt in zip(texts, prompts, strict=True)]
-        joined = encode_as_text(self.tokenizer, [prompt + text for text, prompt in zip(texts, prompts, strict=True)])
+        wholes = [prompt + text for text, prompt in zip(texts, prompts, strict=True)]
         starts = encode_as_text(self.tokenizer, prompts) if any(prompts) else [[]] * len(texts)
-        return [
-            self.text_of(
-                start, ids[len(start) :] if ids[: len(start)] == start else encode_as_text(self.tokenizer, [text])[0]
+        encoded = []
+        for whole, prompt, start, ids in zip(
+            wholes, prompts, starts, encode_as_text(self.tokenizer, wholes), strict=True
+        ):
+            shown = len(start) if ids[: len(start)] == start else self._tokens_within(prompt, whole, start, ids)
+            encoded.append(self.text_of(ids[:shown], ids[shown:]))
+        return encoded
+
+    def _tokens_within(self, prompt: str, whole: str, prompt_ids: list[int], ids: list[int]) -> int:
+        """How many of the whole's `ids` end inside the prompt, which by itself has other tokens."""
+        if not self.tokenizer.is_fast:
+            return next(
+                (place for place, pair in enumerate(zip(prompt_ids, ids, strict=False)) if pair[0] != pair[1]),
+                len(ids) - 1,
             )
-            for text, start, ids in zip(texts, starts, joined, strict=True)
-        ]
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        spans = self.tokenizer(whole, return_offsets_mapping=True, **options)["offset_mapping"]
+        return sum(end <= len(prompt) for _, end in spans)
 
     def text_of(self, prompt: Iterable[int], scored: Iterable[int]) -> Text:
         shown = list(prompt)

@@ -16,6 +16,10 @@ def bleu(outputs: Sequence[str], references: Sequence[str], language: str) -> Sc
     return _score(BLEU(force=True, tokenize=tokenizer), outputs, references)
 
 
+def chrf(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
+    return _score(CHRF(), outputs, references)
+
+
 def chrf_plus_plus(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
     return _score(CHRF(word_order=2), outputs, references)
 

@@ -2,9 +2,16 @@
 
 import torch
 
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the CPU has bf16 instructions, and `ATEN_CPU_CAPABILITY` lets torch use them."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu.get_capabilities()["avx512_bf16"]
 
 
 def fast_dtype(device: torch.device | None = None) -> torch.dtype:
@@ -13,7 +20,7 @@ def fast_dtype(device: torch.device | None = None) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
 
 

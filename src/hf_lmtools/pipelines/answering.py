@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .requests import Chat, Request, is_chat, make_requests
 from .routing import CASCADE, DIRECT, MAPPINGS, Router, Way
 
 Answer = dict[str, Any]
+Messages = list[dict[str, Any]]
 Reply = dict[str, Written]
 """A request's answer by language; in English too, unless no route led through it."""
 Watch = Callable[[str, Callable[[], Draft]], None]
@@ -86,11 +88,19 @@ class Answerer:
         if self.translates:
             replies = self.translate(requests, [Job(self.source_layout(each), languages_of(each)) for each in requests])
         else:
-            for batch in self._batches(requests):  # a request that is too long shows before the slow part
-                if requests[batch[0]].input != CASCADE:
-                    self._prompts([requests[index] for index in batch], [ENGLISH] * len(batch))
+            self._check_lengths(requests)
             replies = self._respond(requests)
         return [[as_answer(way, reply) for way in each.ways] for each, reply in zip(requests, replies, strict=True)]
+
+    def _check_lengths(self, requests: Sequence[Request]) -> None:
+        """Refuses a request that is too long for the LLM before any model works on the others."""
+        for batch in self._batches(requests):
+            alike = [requests[index] for index in batch]
+            chats = self._chats(alike)
+            for _, messages, _ in self._to_translate(alike, chats):
+                for message in messages:
+                    message["content"] = "."  # What is left must fit, however short the English is.
+            self._tokenised(alike, [ENGLISH] * len(alike), chats)
 
     def translate(self, requests: Sequence[Request], jobs: Sequence[Job]) -> list[Reply]:
         """Checks every language, English too, against the source."""
@@ -149,8 +159,10 @@ class Answerer:
         route, texts = requests[0].input, [request.text for request in requests]
         decoded = [index for index, each in enumerate(requests) if any(way.output == MAPPINGS for way in each.ways)]
         if route == MAPPINGS or not self.translates:
-            inputs = self._prompts(requests, languages)
-            return self.engines.ask_llm(inputs, bool(decoded), texts if self.translates else (), watch)
+            chats, were_cut = self._in_english(requests)
+            inputs = self._tokenised(requests, languages, chats)
+            answers = self.engines.ask_llm(inputs, bool(decoded), texts if self.translates else (), watch)
+            return [replace(each, truncated=each.truncated or cut) for each, cut in zip(answers, were_cut, strict=True)]
 
         sentences = [(each.text, each.source, language) for each, language in zip(requests, languages, strict=True)]
         foreign = [index for index, (_, *pair) in enumerate(sentences) if not all(map(is_english, pair))]
@@ -167,32 +179,43 @@ class Answerer:
                 drafts[index] = draft
         return drafts
 
-    def _prompts(self, requests: Sequence[Request], languages: Sequence[str]) -> BatchFeature:
-        route, sources = requests[0].input, [request.source for request in requests]
-        chats = [[*each.messages, {"role": "user", "content": each.text}] for each in requests]
-        if route != DIRECT:
-            chats = self._in_english(chats, sources, with_last=route == CASCADE)
+    def _chats(self, requests: Sequence[Request]) -> list[Messages]:
+        """A copy of each request's messages. On the routes through English, a turn's own `english_text` serves."""
+        chats = [[*map(dict, each.messages), {"role": "user", "content": each.text}] for each in requests]
+        for message in chain.from_iterable(chats) if requests[0].input != DIRECT else ():
+            message["content"] = message.get("english_text") or message["content"]
+        return chats
+
+    def _to_translate(self, requests: Sequence[Request], chats: list[Messages]) -> Iterator[tuple[int, Messages, str]]:
+        """For each chat, its index, the messages that the translator must put into English, and their language."""
+        router = Router(self.engines.model.config, self.processor, self.task)
+        for index, (request, chat) in enumerate(zip(requests, chats, strict=True)):
+            if request.input != DIRECT and router.can_take("input", CASCADE, request.source):
+                turns = chat if request.input == CASCADE else chat[:-1]
+                messages = [each for each in turns if each["role"] != "system" and not each.get("english_text")]
+                self.processor.check_may_fit_in_english([each["content"] for each in messages])
+                yield index, messages, request.source
+
+    def _in_english(self, requests: Sequence[Request]) -> tuple[list[Messages], list[bool]]:
+        """Returns the chats as the LLM reads them, and for each whether a translation in it ran into a token limit."""
+        chats, were_cut = self._chats(requests), [False] * len(requests)
+        foreign = [
+            (index, message, source)
+            for index, messages, source in self._to_translate(requests, chats)
+            for message in messages
+        ]
+        jobs = [Job(self.layout(message["content"], source, CASCADE), [ENGLISH]) for _, message, source in foreign]
+        for (index, message, _), (english,) in zip(foreign, self._render(jobs, CASCADE), strict=True):
+            message["content"] = english.text
+            were_cut[index] |= english.truncated
+        return chats, were_cut
+
+    def _tokenised(self, requests: Sequence[Request], languages: Sequence[str], chats: list[Messages]) -> BatchFeature:
+        sources = [request.source for request in requests]
         texts, context = [chat[-1]["content"] for chat in chats], [chat[:-1] for chat in chats]
-        if route == MAPPINGS:
+        if requests[0].input == MAPPINGS:
             return self.processor(texts, sources, context=context, task=self.task)
         return self.processor.for_bare_llm(texts, sources, languages, self.task, context)
-
-    def _in_english(self, chats: list[list[dict[str, Any]]], sources: list[str], with_last: bool) -> list[Any]:
-        """A turn's own `english_text` serves; the translator makes the others, if it can. System prompts stay."""
-        chats = [[{**each, "content": each.get("english_text") or each["content"]} for each in chat] for chat in chats]
-        router = Router(self.engines.model.config, self.processor, self.task)
-        foreign = [
-            (message, source)
-            for chat, source in zip(chats, sources, strict=True)
-            for message in (chat if with_last else chat[:-1])
-            if message["role"] != "system"
-            and not message.get("english_text")
-            and router.can_take("input", CASCADE, source)
-        ]
-        jobs = [Job(self.layout(message["content"], source, CASCADE), [ENGLISH]) for message, source in foreign]
-        for (message, _), (english,) in zip(foreign, self._render(jobs, CASCADE), strict=True):
-            message["content"] = english.text
-        return chats
 
     def write(self, parts: Sequence[tuple[Draft, Range, Sequence[Way]]]) -> list[Reply]:
         """Writes a part of each English draft in the languages that lie beyond it."""

@@ -58,13 +58,17 @@ class Router:
         chosen, offered = self.chosen.get(side, {}), self.offered(side)
         route = self.forced.get(side) or chosen.get(match_code(language, tuple(chosen)))
         if route is None:
-            route = self.config.default_route if self.config.default_route in offered else offered[0]
+            route = self.config.default_route if self.config.default_route in offered else self._fallback(offered)
         if is_english(language) and (side == "output" or route != MAPPINGS):
             return DIRECT
         if route not in offered:
             raise ValueError(f"This bridge's backbones have no {route} route on the {side} side. Use one of {offered}.")
         self._check_language(side, route, language)
         return route
+
+    def _fallback(self, offered: list[str]) -> str:
+        """Untrained mappings would give noise, where the bare LLM at least reads the text."""
+        return next(route for route in offered if route != MAPPINGS or self.config.has_trained_encoder_mapping)
 
     def can_take(self, side: str, route: str, language: str) -> bool:
         """English is left out, since it needs no route."""

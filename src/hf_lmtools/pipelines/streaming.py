@@ -1,5 +1,6 @@
 """Hands out an answer segment by segment, while the rest is still being written."""
 
+import atexit
 import queue
 import re
 import threading
@@ -49,16 +50,22 @@ def stream_answer(
             pieces.put(error)
         pieces.put(None)
 
+    def stop() -> None:
+        abandoned.set()
+        worker.join()
+
+    # Python would wait at exit for an ordinary thread's whole answer, and it aborts if a daemon is still inside torch.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
+    atexit.register(stop)
     try:
         while (piece := pieces.get()) is not None:
             if isinstance(piece, BaseException):
                 raise piece
             yield piece
     finally:
-        abandoned.set()
-        worker.join()
+        stop()
+        atexit.unregister(stop)
 
 
 def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import Pipeline
 
+from ..nn.hub_ready import UPLOAD_OPTIONS, HubReady
 from .answering import Answer, answer_texts, prepare
 from .requests import Chat, is_chat
 from .streaming import stream_answer
@@ -81,7 +82,15 @@ class XBridgePipeline(Pipeline):
     def postprocess(self, answers: list[Answer]) -> list[Answer]:
         return answers
 
-    def save_pretrained(self, save_directory: str | Path, **kwargs: Any) -> None:
-        """The base class would omit the processor, and write a config that demands `trust_remote_code`."""
+    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """Saves the model and its processor. The options are those of the model's `save_pretrained`."""
+        # The base class would omit the processor, and write a config that demands `trust_remote_code`.
+        upload = {name: kwargs.pop(name) for name in ("repo_id", "token", *UPLOAD_OPTIONS) if name in kwargs}
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
+        if push_to_hub:
+            self.push_to_hub(**{"repo_id": Path(save_directory).name} | upload)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        """Uploads the model and its processor in one commit, with the checks and options of `hf_lmtools.publish`."""
+        return HubReady.push_to_hub(self.model, repo_id, processor=self.processor, **options)

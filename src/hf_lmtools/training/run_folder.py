@@ -1,12 +1,14 @@
-"""The output folder of a run: what is finished, where to resume, and what must not be overwritten."""
+"""The output folder of a run: which phases are finished, where to resume, and what is kept when the run ends."""
 
 import functools
 import json
-import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import yaml
 from accelerate import PartialState
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -14,14 +16,23 @@ from torch import nn
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..models.xbridge.backbones import SUB_CONFIGS
+from ..storage.atomic import PARTIAL_FILES, replaced, write_atomically
+from ..storage.model_folder import CONFIG_FILE, SCORES_FILE, ModelFolder
+from .divergence import check_weights
+from .options import deciding
+
+PHASES = ("lm", "warm_start", "stage1", "stage1_decoder", "stage2", "stage3")
+"""In the order in which they run."""
+KEPT, RECIPE_FILE = "training", "recipe.yaml"
+LOGS, CHECKPOINTS = (TRAINER_STATE_NAME, "runs/**/events.out.tfevents.*"), ("checkpoint-[0-9]*/**/*",)
 
 
 def _on_main_process(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
-    def run(*args: Any) -> None:
-        PartialState().wait_for_everyone()  # the others may still be reading
+    def run(*args: Any, **kwargs: Any) -> None:
+        PartialState().wait_for_everyone()  # The others may still be reading.
         if PartialState().is_main_process:
-            method(*args)
+            method(*args, **kwargs)
         PartialState().wait_for_everyone()
 
     return run
@@ -40,74 +51,153 @@ def last_whole_checkpoint(output_dir: str | Path) -> str | None:
 
 
 class RunFolder:
-    """Holds unfinished work under `unfinished/`, which goes when the model is saved. Only the main process writes."""
+    """Holds a run's work under `unfinished/`, and its logs under `training/` once the model is saved.
+
+    Only the main process writes.
+    """
 
     def __init__(self, path: str | Path, overwrite: bool) -> None:
-        self.path, self.overwrite = Path(path), overwrite
+        self.path, self.overwrite, self._folder = Path(path), overwrite, ModelFolder(path)
         self.work = self.path / "unfinished"
-        self._aside = self.path / ".unfinished"  # it comes and goes by way of this, so a kill leaves all of it or none
         self._settings_file = self.work / "settings.json"
-        if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(f"{self.path} is a file. Pass a folder as `output_dir`.")
-        if (self.path / "config.json").exists() and not (overwrite or self._settings_file.exists()):
-            raise FileExistsError(f"{self.path} already holds a model. Pass another `output_dir`, or `overwrite`.")
-        if self.work.is_dir() and any(self.work.iterdir()) and not self._settings_file.exists():
-            raise FileExistsError(f"{self.work} is not a run's, and a run would delete it. Pass another `output_dir`.")
+
+    @contextmanager
+    def claimed(self, backbones: Mapping[str, Any] | None = None) -> Iterator["RunFolder"]:
+        """Locks the folder for a run, and refuses it if saving there would cost the user a file or a backbone."""
+        with self._folder.locked() if PartialState().is_main_process else nullcontext():
+            self.check_keeps(backbones or {})
+            self._check_is_free()
+            yield self
+
+    @property
+    def earlier_settings(self) -> dict[str, Any] | None:
+        """Those of the interrupted run that the folder holds, if any."""
+        try:
+            settings = json.loads(self._settings_file.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return settings if isinstance(settings, dict) and {"seed", "data"} <= settings.keys() else None
+
+    def check_keeps(self, backbones: Mapping[str, Any]) -> None:
+        """Raises if the run would replace or delete one of these models, which its result goes on needing."""
+        self._folder.check_keeps(backbones)
+        for role, source in backbones.items():
+            if isinstance(source, str | Path) and Path(source).resolve().is_relative_to(self.work.resolve()):
+                raise ValueError(f"This run would delete its `{role}`, {source}. Copy that to another folder first.")
 
     @_on_main_process
-    def open(self, settings: dict[str, Any]) -> None:
-        """Starts a run, or checks that the one to resume was started with these settings."""
-        settings = json.loads(json.dumps(settings, default=vars))
-        if self._settings_file.exists():
-            earlier = json.loads(self._settings_file.read_text())
-            if not (changed := [name for name in settings if settings[name] != earlier.get(name)]):
-                return
-            if not self.overwrite:
-                raise ValueError(
-                    f"{self.path} holds an interrupted run whose {', '.join(changed)} differed. Repeat its settings "
-                    "to resume it, or pass another `output_dir`, or `overwrite`."
-                )
-        self._discard_work()
-        self._aside.mkdir(parents=True, exist_ok=True)
-        (self._aside / self._settings_file.name).write_text(json.dumps(settings))
-        self._aside.replace(self.work)
+    def _check_is_free(self) -> None:
+        resumes = self.earlier_settings is not None
+        if (self.path / CONFIG_FILE).exists() and not (self.overwrite or resumes):
+            raise FileExistsError(f"{self.path} already holds a model. Pass another `output_dir`, or `overwrite`.")
+        logs = (f"{KEPT}/{phase}/{TRAINER_STATE_NAME}" for phase in PHASES)
+        self._folder.check_is_free([SCORES_FILE, f"{KEPT}/{RECIPE_FILE}", *logs])
+        if not resumes:
+            self._folder.check_is_free(
+                [path.relative_to(self.path).as_posix() for path in self._all_work() if not path.match(PARTIAL_FILES)]
+            )
 
-    def load_if_finished(self, step: str, model: nn.Module) -> bool:
-        if finished := (path := self.work / f"{step}.safetensors").exists():
+    @_on_main_process
+    def open(self, settings: dict[str, Any], *small_parts: Any) -> None:
+        """Starts a run, or resumes one from the work that these settings would do again in the same way.
+
+        Args:
+            settings: all that the weights depend on. A phase's own are under its name.
+            small_parts: the config and the tokenizer, whose files must not be in the user's way when the run ends.
+        """
+        with tempfile.TemporaryDirectory() as trial:
+            for part in small_parts:
+                part.save_pretrained(trial)
+            saved = [path.relative_to(trial).as_posix() for path in Path(trial).rglob("*") if path.is_file()]
+        self._folder.check_is_free(saved)
+
+        settings, earlier = deciding(_plain(settings)), self.earlier_settings
+        if earlier is not None:
+            if (old := self.work / "checkpoints").is_dir():  # This was the first release's name.
+                old.rename(self.work / "lm")
+            earlier = deciding(earlier)
+            changed = [name for name in settings if settings[name] != earlier.get(name)]
+            first = min((PHASES.index(name) if name in PHASES else 0 for name in changed), default=len(PHASES))
+            self._discard(PHASES[first:], changed)
+        self.work.mkdir(exist_ok=True)
+        write_atomically(self._settings_file, json.dumps(settings))
+
+    def _discard(self, phases: Sequence[str], changed: list[str]) -> None:
+        has_work = any(self._weights(phase).exists() or self.last_checkpoint(phase) for phase in phases)
+        if has_work and not self.overwrite:
+            raise ValueError(
+                f"{self.path} holds an interrupted run whose {', '.join(changed)} differed. Repeat its settings to "
+                "resume it, or pass another `output_dir`, or `overwrite` to do the affected phases again."
+            )
+        for phase in reversed(phases):
+            # A checkpoint loses its state first, so that a kill cannot leave half of one looking whole.
+            for path in sorted(self._work_of(phase), key=lambda path: path.name != TRAINER_STATE_NAME):
+                self._folder.delete(path)
+
+    def load_if_finished(self, phase: str, model: nn.Module) -> bool:
+        if finished := (path := self._weights(phase)).exists():
             model.load_state_dict(load_file(path))
         return finished
 
     @_on_main_process
-    def mark_finished(self, step: str, model: nn.Module, scores: dict[str, float]) -> None:
+    def mark_finished(self, phase: str, model: nn.Module, scores: dict[str, float]) -> None:
         trained = {key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in SUB_CONFIGS}
-        partial = self.work / f"{step}.partial"
-        save_file(trained, partial, metadata={"scores": json.dumps(scores)})
-        partial.replace(self.work / f"{step}.safetensors")
+        check_weights(trained.values(), f"in {phase}")
+        with replaced(self._weights(phase)) as partial:
+            save_file(trained, partial, metadata={"scores": json.dumps(scores)})
 
-    def scores(self, step: str) -> dict[str, float]:
-        with safe_open(self.work / f"{step}.safetensors", "pt") as file:
+    def scores(self, phase: str) -> dict[str, float]:
+        with safe_open(self._weights(phase), "pt") as file:
             return json.loads(file.metadata()["scores"])
 
-    def last_checkpoint(self, step: str) -> str | None:
-        return last_whole_checkpoint(self.work / step)
+    def last_checkpoint(self, phase: str) -> str | None:
+        return last_whole_checkpoint(self.work / phase)
 
     @_on_main_process
-    def finish(self, scores: dict[str, Any], *parts: Any) -> None:
-        """Saves each part aside and then moves it in, so that a kill while saving costs no earlier model."""
-        saved = self.work / "saved"
-        shutil.rmtree(saved, ignore_errors=True)
-        for part in parts:
-            part.save_pretrained(saved)
-        (saved / "validation.json").write_text(json.dumps(scores, indent=2))
-        stale = [path for path in self.path.glob("model*.safetensors*") if not (saved / path.name).exists()]
-        for path in sorted(filter(Path.is_file, saved.rglob("*")), key=lambda path: path.name == "config.json"):
-            (self.path / path.relative_to(saved)).parent.mkdir(exist_ok=True)
-            path.replace(self.path / path.relative_to(saved))
-        for path in stale:
-            path.unlink()
-        self._discard_work()
+    def finish(self, recipe: Any, scores: dict[str, Any], *parts: Any) -> None:
+        """Saves the parts in place of any earlier model, with the scores, the recipe and each phase's logs.
 
-    def _discard_work(self) -> None:
-        shutil.rmtree(self._aside, ignore_errors=True)
-        if self.work.exists():
-            shutil.rmtree(self.work.replace(self._aside))
+        Checkpoints are kept too if the recipe's `training` says anything about saving them.
+        """
+
+        def save(folder: Path) -> None:
+            for part in parts:
+                part.save_pretrained(folder)
+            (folder / SCORES_FILE).write_text(json.dumps(scores, indent=2))
+            (folder / KEPT).mkdir()
+            (folder / KEPT / RECIPE_FILE).write_text(_as_yaml(recipe), encoding="utf-8")
+
+        patterns = LOGS + CHECKPOINTS * any(name.startswith("save_") for name in recipe.training)
+        kept = [path for phase in PHASES for path in _files(self.work / phase, patterns)]
+        moved = {f"{KEPT}/{path.relative_to(self.work).as_posix()}": path for path in kept}
+        self._folder.replace_model(save, moved, self._all_work())
+
+    def _weights(self, phase: str) -> Path:
+        return self.work / f"{phase}.safetensors"
+
+    def _work_of(self, phase: str) -> list[Path]:
+        return _files(self.work, [self._weights(phase).name]) + _files(self.work / phase, LOGS + CHECKPOINTS)
+
+    def _all_work(self) -> list[Path]:
+        """The files that a run writes under `unfinished/`, and no others that the user may have put there."""
+        phases = (path for phase in PHASES for path in self._work_of(phase))
+        return [*phases, *_files(self.work, [PARTIAL_FILES]), self._settings_file]
+
+
+def _files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+
+
+def _plain(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings, default=lambda value: getattr(value, "__dict__", None) or str(value)))
+
+
+def _as_yaml(recipe: Any) -> str:
+    """Every setting, in the form that `--config` takes. Data that was passed in memory is left out."""
+    settings = {
+        name: value
+        for name, value in vars(recipe).items()
+        if name != "overwrite" and not (name.endswith("data") and not isinstance(value, str | Path | None))
+    }
+    settings["training"] = {name: value for name, value in recipe.training.items() if name != "hub_token"}
+    return yaml.safe_dump(_plain(settings), sort_keys=False, allow_unicode=True)

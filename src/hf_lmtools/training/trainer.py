@@ -1,27 +1,54 @@
-"""What both trainers do otherwise than Transformers' own: where they resume from, and what they upload."""
+"""What both trainers do otherwise than Transformers' own: where they resume, when they stop, and what they upload."""
 
 from pathlib import Path
 from typing import Any
 
+from accelerate import PartialState
 from huggingface_hub import HfApi
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from transformers.utils import PushInProgress
 
 from ..hub.leaks import check_loadable_by_others
-from ..hub.publishing import prepare
+from ..hub.publishing import prepare, publish
+from ..hub.release import check_visibility
 from ..nn.compiling import Compiling
 from ..nn.stack_room import with_stack_room
+from .divergence import StopOnDivergence
+from .options import trainer_arguments
 from .run_folder import last_whole_checkpoint
 
 TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
+class _CurrentIntervals(TrainerCallback):
+    """A resumed Trainer would log, evaluate and save as often as its checkpoint says, whatever its arguments do."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+
+
+def publish_if_asked(recipe: Any, model: Any, processor: Any, scores: dict[str, Any]) -> None:
+    """Uploads a recipe's finished model, if its `training` has `push_to_hub`."""
+    arguments = trainer_arguments(recipe)
+    if arguments.get("push_to_hub") and PartialState().is_main_process:
+        fields = {"token": "hub_token", "private": "hub_private_repo", "revision": "hub_revision"}
+        options = {option: arguments.get(field) for option, field in fields.items()}
+        publish(model, arguments["hub_model_id"], processor=processor, validation=scores, **options)
+
+
 class BaseTrainer(Trainer):
     """Trainer would upload its whole folder, whose pickled arguments hold local paths and any `hub_token`."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.add_callback(StopOnDivergence)
+        self.add_callback(_CurrentIntervals)
+
     @with_stack_room
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """`True` resumes from the last checkpoint that is whole."""
+        """`True` resumes from the last checkpoint that is whole. The default is that of the training arguments."""
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
         if resume_from_checkpoint is True:
             resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
@@ -41,6 +68,7 @@ class BaseTrainer(Trainer):
             )
         check_loadable_by_others(self.model)
         super().init_hf_repo(*args, **kwargs)
+        check_visibility(HfApi(token=self.args.hub_token), self.hub_model_id, "model", self.args.hub_private_repo)
 
     def push_to_hub(
         self,

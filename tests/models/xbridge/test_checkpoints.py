@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -59,14 +60,14 @@ def test_a_checkpoint_holds_only_what_was_trained_and_names_the_rest(backbones, 
 
 
 def test_a_hub_backbone_is_pinned_to_its_commit(backbones, tmp_path, monkeypatch):
-    requests, load = [], backbones_module.load
+    requests, load = [], backbones_module._load
 
-    def fake_hub(role, name, **options):
-        if name == "org/llm":
-            requests.append(options["revision"])
-        return load(role, backbones["llama"] if name == "org/llm" else name, **options)
+    def fake_hub(role, name, revision, *options):
+        requests.extend([revision] * (name == "org/llm"))
+        model, record = load(role, backbones["llama"] if name == "org/llm" else name, revision, *options)
+        return model, dataclasses.replace(record, name=name)
 
-    monkeypatch.setattr(backbones_module, "load", fake_hub)
+    monkeypatch.setattr(backbones_module, "_load", fake_hub)
     monkeypatch.setattr(backbones_module, "resolve_revision", lambda name, revision, **options: revision or "first")
     XBridgeForConditionalGeneration.from_backbones(backbones["nllb"], "org/llm").save_pretrained(tmp_path)
     monkeypatch.setattr(backbones_module, "resolve_revision", lambda name, revision, **options: revision or "second")

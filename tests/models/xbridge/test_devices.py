@@ -1,3 +1,4 @@
+import bitsandbytes
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -52,7 +53,6 @@ def test_an_llm_that_does_not_fit_is_offloaded(backbones, tmp_path, llm, memory)
 
 
 def test_a_quantised_llm_trains_the_mappings_and_is_never_saved(backbones, tmp_path):
-    bitsandbytes = pytest.importorskip("bitsandbytes")
     quantised = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
     model, processor = backbones.bridge(llm_kwargs=quantised)
     assert model.llm.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8

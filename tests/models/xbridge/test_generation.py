@@ -197,7 +197,9 @@ def test_plain_translation_equals_the_stock_loop(backbones, translator):
 def test_label_columns_are_ignored(backbones):
     model, processor = backbones.bridge()
     batch = batch_of(processor)
-    bare = {name: value for name, value in batch.items() if not name.startswith(("labels", "english", "target"))}
+    bare = {
+        name: value for name, value in batch.items() if not name.startswith(("labels", "shift", "english", "target"))
+    }
     assert torch.equal(model.generate(**batch, **SHORT), model.generate(**bare, **SHORT))
 
 

@@ -120,7 +120,7 @@ def test_the_llm_sees_no_padding_and_the_head_only_labelled_positions(backbones,
     mlp = next(module for name, module in model.llm.named_modules() if name.endswith(".mlp"))
     body, head = record_inputs(mlp), record_inputs(model.llm.lm_head)
     model(**batch)
-    labelled = int((batch["labels"] != -100).sum())
+    labelled = int((batch["shift_labels"] != -100).sum())
     shared = int((batch["prompt_ids"][0][batch["prompt_attention_mask"][0] == 1] < 0).nonzero()[0])
     tokens = int(batch["prompt_attention_mask"].sum()) + labelled - len(ROWS)
     assert body == [(1, tokens - shared * (len(ROWS) - 1))]

@@ -42,7 +42,8 @@ def test_losses_over_segments_equal_the_reference(backbones, translator):
     processor.task = "answer"
     batch = batch_of(processor, [ROWS[0], LONG, ROWS[1] | {"context": CHAT}])
     said = [
-        processor.tokenizer.decode(batch["labels"][1, start:end]).strip() for start, end in batch["segment_spans"][1]
+        processor.tokenizer.decode(batch["shift_labels"][1, start:end]).strip()
+        for start, end in batch["segment_spans"][1]
     ]
     assert said == [ENGLISH[0], ENGLISH[4], ENGLISH[7]] and count_loss_items([batch])[2] == 5
     found, expected = model(**batch), reference.stage_losses(model, batch, 1)

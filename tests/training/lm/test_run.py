@@ -42,7 +42,8 @@ def test_a_causal_model_completes_what_it_learned(tmp_path):
 
 @pytest.mark.parametrize("objective", ["masked", "block_diffusion"])
 def test_a_denoiser_fills_masks_gives_features_and_learns_to_classify(tmp_path, objective, caplog):
-    train_lm(make_recipe(tmp_path, objective=objective, max_steps=200, model=SMALL | {"mask_probability": 0.3}))
+    steps = 200 if objective == "masked" else 500  # An MDLM's rows are mostly end tokens here.
+    train_lm(make_recipe(tmp_path, objective=objective, max_steps=steps, model=SMALL | {"mask_probability": 0.3}))
     assert pipeline("fill-mask", model=tmp_path)("We eat <mask> and cheese.")[0]["token_str"] == " bread"
     assert pipeline("feature-extraction", model=tmp_path)("A dog runs.", return_tensors=True).shape == (1, 3, 32)
     assert "not supported" not in caplog.text

@@ -101,7 +101,26 @@ def test_muon_is_the_default(tmp_path, options, kind):
     assert type(LMTrainer(make_model(), LMTrainingArguments(tmp_path, **BRIEF, **options)).create_optimizer()) is kind
 
 
-def test_the_optimiser_equals_torchs_muon_and_adamw():
+def exact_newton_schulz(matrix):
+    """The iteration keeps the singular vectors, and puts each singular value through a polynomial five times."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values @ right).float()
+
+
+@pytest.mark.rounding
+def test_the_optimiser_equals_torchs_muon_and_adamw(cpu_has_bf16, monkeypatch):
+    """Torch always iterates in bf16, whose noise in the small singular values grows to 8 to 22% of these updates.
+
+    Without bf16 instructions ours iterates in fp32, and so is held against the exact iteration, far more tightly.
+    """
+    if not cpu_has_bf16:
+        monkeypatch.setattr(
+            "torch.optim._muon._zeropower_via_newtonschulz", lambda matrix, *_: exact_newton_schulz(matrix)
+        )
+    bound = 0.06 if cpu_has_bf16 else 1e-3
     model, ids = make_model(head="corrected"), random_ids(4, 9)
     start, twin = weights(model), copy.deepcopy(model)
     named = dict(twin.named_parameters())
@@ -119,7 +138,7 @@ def test_the_optimiser_equals_torchs_muon_and_adamw():
             optimizer.zero_grad()
     for name, weight in weights(model).items():
         expected = twin.state_dict()[name]
-        assert (weight - expected).norm() < (0.06 if "_proj" in name else 1e-4) * (expected - start[name]).norm()
+        assert (weight - expected).norm() < (bound if "_proj" in name else 1e-4) * (expected - start[name]).norm()
 
 
 def test_an_overflowed_fp16_step_is_skipped():

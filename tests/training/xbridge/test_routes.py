@@ -1,6 +1,7 @@
 import pytest
 
 from hf_lmtools import Corpus, TranslationRows, choose_routes
+from hf_lmtools.metrics.translation import translation_scores
 from hf_lmtools.training.xbridge import routes
 
 SIDES = {language: [f"{language} sentence number {n} of many" for n in range(40)] for language in ("en", "de", "fr")}
@@ -34,3 +35,9 @@ def test_each_side_of_each_language_gets_its_best_route(backbones, monkeypatch, 
         side: dict(zip(FOREIGN, chosen, strict=True)) for side, chosen in expected.items()
     }
     assert set(scores["input de"]) == {"mappings", "cascade", "direct"}
+
+
+def test_chrf_is_the_same_score_in_the_choice_of_routes_as_in_validation():
+    outputs, references = ["A dog is running."], ["A dog runs."]
+    plain, plus_plus = (routes.METRICS[name](outputs, references, "en").value for name in ("chrf", "chrf++"))
+    assert plain == translation_scores(outputs, references)["chrf"] != plus_plus

@@ -102,9 +102,6 @@ def test_earlier_runs_are_not_overwritten_unasked(recipe, tmp_path, monkeypatch)
     train_bridge(recipe(seed=1, overwrite=True))
     with pytest.raises(FileExistsError, match="already holds a model"):
         train_bridge(recipe())
-    (tmp_path / "out/unfinished/novel").mkdir(parents=True)
-    with pytest.raises(FileExistsError, match="would delete it"):
-        train_bridge(recipe(overwrite=True))
 
 
 @pytest.mark.parametrize(

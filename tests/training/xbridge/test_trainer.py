@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import pytest
 import torch
@@ -6,10 +8,11 @@ from torch.testing import assert_close
 from transformers import AutoModel, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 from examples import accelerate_xbridge
-from hf_lmtools import XBridgeCollator, XBridgeTrainer
+from hf_lmtools import Corpus, XBridgeCollator, XBridgeTrainer, complete_corpus
 from hf_lmtools.models.xbridge.plain_translation import translate_plainly
+from hf_lmtools.training.xbridge import trainer as trainer_module
 from tests import reference
-from tests.tiny import GERMAN, ROWS, batch_of, trained, weights, write_corpus
+from tests.tiny import ENGLISH, GERMAN, ROWS, batch_of, trained, weights, write_corpus
 from tests.training.helpers import AfterStep, interrupt, run_on_two_processes
 from tests.training.xbridge.helpers import PLAIN_SGD, after_reference_steps, make_trainer
 
@@ -62,6 +65,11 @@ def test_two_processes_take_the_steps_of_one(backbones, tmp_path):
     assert_close(trained(saved), first["sharded and kept"], atol=0, rtol=0)
     assert not saved.config.backbones["llm"]["bundled"]
 
+    # They also shared the synthesis of eight shards, and each got all of it.
+    assert [len(list((tmp_path / f"cache{rank}").rglob("*.json"))) for rank in (0, 1)] == [4, 4]
+    expected = complete_corpus(Corpus(ENGLISH), ["de", "fr"], *backbones.bridge()).sources
+    assert [json.loads((tmp_path / f"corpus{rank}.json").read_text()) for rank in (0, 1)] == [expected] * 2
+
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("translator", ["nllb", "t5"])
@@ -99,7 +107,7 @@ def test_the_stock_trainer_takes_the_reference_step(backbones, tmp_path, stage, 
 def test_the_stock_trainer_weights_accumulated_batches_by_their_english_tokens(backbones, tmp_path):
     model, processor = backbones.bridge()
     halves = [batch_of(processor, ROWS[:4]), batch_of(processor, ROWS[4:])]
-    sizes = [int((half["labels"] != -100).sum()) for half in halves]
+    sizes = [int((half["shift_labels"] != -100).sum()) for half in halves]
     expected = sum(model(**half).loss.item() * size / sum(sizes) for half, size in zip(halves, sizes, strict=True))
     split = {
         "per_device_train_batch_size": 4,
@@ -185,6 +193,19 @@ def test_the_buffer_is_bounded_and_refilled(backbones, tmp_path, monkeypatch):
     trainer = make_trainer(model, processor, tmp_path, callbacks=watch, stage=3, **options)
     trainer.train()
     assert sizes == [4] * 12 and sum(seen) == len(ROWS)
+
+
+def test_the_buffer_is_bounded_in_bytes_and_the_warm_start_reads_it_without_a_copy(backbones, tmp_path, monkeypatch):
+    (model, processor), sizes, most = backbones.bridge(), [], 40 * (32 + 16) * 4  # A state and its target, 40 times.
+    watch = [AfterStep(step, lambda: sizes.append(len(trainer.kept_states.states))) for step in range(1, 13)]
+    options = {"per_device_train_batch_size": 2, "state_buffer_gib": most / 2**30, "decoder_warm_start_steps": 1}
+    trainer = make_trainer(model, processor, tmp_path, callbacks=watch, stage=3, max_steps=12, **options)
+    shared = []
+    monkeypatch.setattr(
+        trainer_module, "warm_start_decoder", lambda *given: shared.append(given[3] is trainer.kept_states.states)
+    )
+    trainer.train()
+    assert 0 < max(sizes) <= 40 < len(model.answer_states(**batch_of(processor))) and shared == [True]
 
 
 @pytest.mark.parametrize("changed", ["mapping", "llm", "llm through .data", "data", "prompt"])

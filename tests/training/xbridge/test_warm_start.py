@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from hf_lmtools import Corpus, warm_start_encoder
 from hf_lmtools.models.xbridge.vocabularies import Vocabulary
+from hf_lmtools.training.xbridge import warm_start
 from hf_lmtools.training.xbridge.alignment import best_links, pool_onto_llm_tokens
 from hf_lmtools.training.xbridge.warm_start import warm_start_decoder
 from tests.tiny import ENGLISH, GERMAN, ROWS, batch_of, weights
@@ -52,3 +53,12 @@ def test_the_decoder_warm_start_lowers_the_transport_loss(backbones):
     before = model(**batch).transport_loss
     warm_start_decoder(model, processor, ROWS, model.answer_states(**batch), steps=100)
     assert model(**batch).transport_loss < before / 3
+
+
+def test_the_encoder_warm_start_holds_no_more_states_than_its_budget(backbones, monkeypatch):
+    held, gloss = [], warm_start.gloss
+    monkeypatch.setattr(warm_start, "gloss", lambda *arguments: held.append(gloss(*arguments)) or held[-1])
+    for gib in (1, 2**-17):
+        warm_start_encoder(*backbones.bridge(), Corpus(ENGLISH, {"de": GERMAN}), steps=1, max_gib=gib)
+    whole, bounded = (states.nbytes for states, _ in held)
+    assert 2**12 < bounded <= 2**13 < whole

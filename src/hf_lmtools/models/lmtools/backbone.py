@@ -22,6 +22,7 @@ from ...nn.hub_ready import HubReady
 from ...nn.placement import runs_plainly
 from ...nn.recomputing import on_same_kernel
 from ...nn.replay import is_capturing
+from .canvas import on_the_canvas
 from .configuration_lmtools import LMToolsConfig
 from .heads import Head
 from .layers import Attention, AttentionInputs, LMToolsLayer
@@ -100,6 +101,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         self.compiling, self.ran_compiled = Compiling(), False
         self.post_init()
 
+    @on_the_canvas
     @accepts_past_key_values
     @merge_with_config_defaults
     @capture_outputs

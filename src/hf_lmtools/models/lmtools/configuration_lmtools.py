@@ -34,6 +34,10 @@ class LMToolsConfig(HubReadyConfig):
         mask_token_id: needed by the masked and the block diffusion objective, which never predict it.
         mask_probability: the share of tokens that the masked objective hides.
         block_size: tokens in a block of the diffusion objective. `None` makes the whole text one block, as in MDLM.
+        canvas_length: with no `block_size`, the length of the block in which a text is written. End tokens fill it, so
+            the model cannot tell how long a text is until it ends it. `PackedText` chooses one if this is `None`.
+        start_ids: the tokens that lead each of a diffusion model's texts, as `PackedText` found them in the tokenizer.
+        ends_with_eos: whether the last slot of each text held the end token in training, which scoring then shows.
         format_version: the version of the checkpoint format.
     """
 
@@ -54,6 +58,9 @@ class LMToolsConfig(HubReadyConfig):
     mask_token_id: int | None = None
     mask_probability: float = 0.15
     block_size: int | None = None
+    canvas_length: int | None = None
+    start_ids: list[int] | None = None
+    ends_with_eos: bool = False
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -84,6 +91,9 @@ class LMToolsConfig(HubReadyConfig):
                     f"The checkpoint has `{name}={config_dict[name]}`, and loading it otherwise would lose its head. "
                     "Load it as it is, then call `hf_lmtools.untie_head` or `hf_lmtools.tie_head`."
                 )
+        is_mdlm = config_dict.get("objective") == "block_diffusion" and config_dict.get("block_size") is None
+        if is_mdlm and "canvas_length" not in config_dict:  # The first release put one end token after each text.
+            config_dict = config_dict | {"ends_with_eos": isinstance(config_dict.get("eos_token_id"), int)}
         if "objective" in kwargs:
             config_dict = config_dict | {"objective": kwargs.pop("objective"), "architectures": None}
         return super().from_dict(config_dict, **kwargs)
@@ -146,7 +156,10 @@ class LMToolsConfig(HubReadyConfig):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"`{name}` is {getattr(self, name)!r}. Use one of {allowed}.")
         sizes = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"]
-        for name in (*sizes, "max_position_embeddings", *(["block_size"] if self.block_size is not None else [])):
+        sizes += [name for name in ("block_size", "canvas_length") if getattr(self, name) is not None]
+        if self.block_size and self.canvas_length:
+            raise ValueError("`canvas_length` is for a model without blocks. Set it or `block_size` to None.")
+        for name in (*sizes, "max_position_embeddings"):
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise ValueError(f"`{name}` is {value!r}. Set it to a whole number of at least 1.")
         if not 0 <= self.head_correction_rank <= (limit := min(self.hidden_size, self.vocab_size)):

@@ -107,7 +107,7 @@ class BlockSampling:
         """Returns the prompts, with any mask tokens in them filled in, followed by the new tokens.
 
         Args:
-            input_ids: the prompts, padded on either side; none for a text from nothing.
+            input_ids: the prompts, padded on either side; none for a text from its start.
             steps: the most network calls a block. `None` reveals one token a call.
             order: `"random"` is the model's own distribution: each token draws its step, or with no `steps` every
                 order is equally likely. `"confidence"` reveals first the tokens that the model is surest of.
@@ -119,24 +119,53 @@ class BlockSampling:
         if (steps is not None and steps < 1) or num_return_sequences < 1 or max_new_tokens < 0:
             raise ValueError("`steps` and `num_return_sequences` must be at least 1, and `max_new_tokens` at least 0.")
         if input_ids is None:
-            input_ids = torch.empty(1, 0, dtype=torch.long, device=self.model.device)
+            input_ids = torch.tensor([self.config.start_ids or []], dtype=torch.long, device=self.model.device)
         is_real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         input_ids, is_real = (rows.repeat_interleave(num_return_sequences, dim=0) for rows in (input_ids, is_real))
-        canvas = Canvas.of(input_ids, is_real, max_new_tokens, self.config.block_size, self.config.mask_token_id)
 
         warpers = {TemperatureLogitsWarper: float(temperature), TopKLogitsWarper: top_k, TopPLogitsWarper: top_p}
         chosen = (warper(value) for warper, value in warpers.items() if do_sample and value is not None)
         end_ids = self.config.eos_token_id if eos_token_id is None else eos_token_id
         ends = input_ids.new_tensor([] if end_ids is None else end_ids).flatten()
-        self._fill(canvas, Unmasking(steps, order, do_sample, LogitsProcessorList(chosen), generator), ends, use_cache)
-
-        new = canvas.ids[canvas.new].view(len(input_ids), max_new_tokens)
+        unmasking = Unmasking(steps, order, do_sample, LogitsProcessorList(chosen), generator)
+        write = self._write_on_canvases if self.config.canvas_length else self._write
+        prompts, new = write(input_ids, is_real, max_new_tokens, unmasking, ends, use_cache)
         if len(ends):
             is_end = torch.isin(new, ends)
             after_end = is_end.cumsum(1) > is_end.long()
             padding = next(each for each in (pad_token_id, self.config.pad_token_id, ends[0]) if each is not None)
             new = new.masked_fill(after_end, padding)[:, ~after_end.all(0)]
-        return torch.cat([input_ids.masked_scatter(is_real, canvas.ids[canvas.prompt]), new], dim=1)
+        return torch.cat([prompts, new], dim=1)
+
+    def _write(
+        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, ends: Tensor, use_cache: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the prompts with their masks filled in, and `count` new tokens for each."""
+        canvas = Canvas.of(ids, is_real, count, self.config.block_size, self.config.mask_token_id)
+        self._fill(canvas, unmasking, ends, use_cache)
+        return ids.masked_scatter(is_real, canvas.ids[canvas.prompt]), canvas.ids[canvas.new].view(len(ids), count)
+
+    def _write_on_canvases(
+        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, ends: Tensor, use_cache: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`_write` for an MDLM, which always fills a whole canvas, so that `count` only cuts its texts.
+
+        A text that runs past the canvas goes on in another, whose first half shows the text's last tokens.
+        """
+        size, mask_id, lengths = self.config.canvas_length, self.config.mask_token_id, is_real.sum(1, keepdim=True)
+        places = torch.arange(int(lengths.max()) + count + size, device=ids.device)
+        in_prompt, is_new = places < lengths, (places >= lengths) & (places < lengths + count)
+        texts = ids.new_full(in_prompt.shape, mask_id).masked_scatter(in_prompt, ids[is_real])
+        for start in range(0, len(places) - size + 1, max(size // 2, 1)):
+            part = slice(start, start + size)
+            has_ended = (torch.isin(texts, ends) & is_new).cumsum(1) > 0
+            is_wanted = (texts == mask_id) & (in_prompt | is_new) & ~has_ended
+            if (rows := is_wanted[:, part].any(1)).any():
+                whole = torch.ones_like(texts[rows, part], dtype=torch.bool)
+                canvas = Canvas(texts[rows, part], whole, whole, ~whole)
+                self._fill(canvas, unmasking, ends, use_cache)
+                texts[rows, part] = canvas.ids
+        return ids.masked_scatter(is_real, texts[in_prompt]), texts[is_new].view(len(ids), count)
 
     def _fill(self, canvas: Canvas, unmasking: Unmasking, ends: Tensor, use_cache: bool) -> None:
         width = canvas.ids.shape[1]

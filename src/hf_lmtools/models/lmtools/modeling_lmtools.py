@@ -96,21 +96,37 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
             logits_to_keep: the number of last positions, or the indices of those, to return logits for; 0 for all.
             skip_logits: returns no logits, which are most of a small model's memory. By default, only in training
                 mode with labels.
-            num_items_in_batch: the targets of the whole optimiser step, when this batch is a part of it.
+            num_items_in_batch: the targets of the whole optimiser step, when this batch is a part of it. A tensor is
+                taken as Trainer counts: every label but -100, and for a causal model those after the first column.
+            kwargs: for a causal model, `shift_labels` gives each position's next token, in place of `labels`.
         """
+        shift_labels = kwargs.pop("shift_labels", None)  # In the signature, Trainer would demand it of every batch.
         inputs = kwargs | {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "attention_mask": attention_mask}
         inputs |= {"position_ids": position_ids, "cache": cache, "use_cache": use_cache}
         loss = logits = None
+        if shift_labels is not None and self.objective != "causal":
+            raise ValueError(
+                f"The {self.objective} objective predicts no next token. Pass `labels`, not `shift_labels`."
+            )
+        labels = labels if shift_labels is None else shift_labels
         if labels is None:
             if self.training and num_items_in_batch is not None:
                 self._check_outside_loss(input_ids)
             output = self.model(**inputs)
         else:
             places = self.model.locate(labels, attention_mask, position_ids, cache)
-            labels = self._targets(labels.where(places.is_real, IGNORE_INDEX), places)
+            is_shifted = shift_labels is not None
+            labelled = (labels[:, int(self.objective == "causal" and not is_shifted) :] != IGNORE_INDEX).sum()
+            labels = self._targets(labels.where(places.is_real, IGNORE_INDEX), places, is_shifted)
             inputs |= {"places": places, "use_cache": bool(use_cache)}
             output, targets, weights = self._score(inputs, labels, places)
-            count = (labels != IGNORE_INDEX).sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+            count = (labels != IGNORE_INDEX).sum().clamp(min=1)
+            if isinstance(num_items_in_batch, Tensor):
+                # Trainer also counts labels that are no target, such as the first after left padding. So its count
+                # gives only this batch's share of the step, and the loss stays a mean over the real targets.
+                count = num_items_in_batch * (count / labelled.clamp(min=1))
+            elif num_items_in_batch is not None:
+                count = count.new_tensor(num_items_in_batch)
             loss = self._summed_loss(output.last_hidden_state, targets, weights) / count
         if not (self.training and labels is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -129,7 +145,13 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
                 "`label_smoothing_factor` and `compute_loss_func`, or mask the batches in the collator."
             )
 
-    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+    def scored_labels(self, labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+        """Returns `labels` with -100 wherever one is no target, so that Trainer's count of them is exact."""
+        places = self.model.locate(labels, attention_mask, position_ids, None)
+        targets = self._targets(labels.where(places.is_real, IGNORE_INDEX), places, False)
+        return targets.roll(int(self.objective == "causal"), dims=1)
+
+    def _targets(self, labels: Tensor, places: Places, is_shifted: bool) -> Tensor:
         """What each position may be asked for."""
         return labels.where(labels != self.config.required_mask_token_id(), IGNORE_INDEX)
 
@@ -170,7 +192,9 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
 
     objective = "causal"
 
-    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+    def _targets(self, labels: Tensor, places: Places, is_shifted: bool) -> Tensor:
+        if is_shifted:
+            return labels
         continues = places.document[:, 1:] == places.document[:, :-1]
         return F.pad(labels[:, 1:].where(continues, IGNORE_INDEX), (0, 1), value=IGNORE_INDEX)
 

@@ -16,6 +16,7 @@ from .packing import Packing, Rows
 PACKED_ATTENTION = "packed_sdpa"
 PROBE_TOLERANCE = 5e-3
 MAX_FLASH_WIDTH = 256
+HAS_FLASH_KERNEL = torch.backends.cuda.is_flash_attention_available()  # Builds for Windows have none.
 # On a CPU, shorter rows are not worth a call each, and on longer ones in fp32 the fused kernel wins.
 MIN_ROW_LENGTH, MAX_FP32_ROW_LENGTH = 96, 1024
 
@@ -102,7 +103,7 @@ def _is_faster_by_row(value: Tensor, longest: int) -> bool:
 def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     fits = value.dtype == torch.bfloat16 and width == value.shape[-1] and width % 8 == 0 and width <= MAX_FLASH_WIDTH
-    return fits and query.is_cuda and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return fits and query.is_cuda and HAS_FLASH_KERNEL and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _ragged_attention(

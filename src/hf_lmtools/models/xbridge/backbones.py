@@ -1,5 +1,7 @@
 """Loads the frozen models, and keeps the record by which a checkpoint finds and recognises them again."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -7,10 +9,11 @@ from typing import Any, TypeAlias
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_TEXT_ENCODING_MAPPING,
-    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     AutoModelForTextEncoding,
     PreTrainedConfig,
@@ -19,9 +22,17 @@ from transformers import (
 from transformers.utils.hub import resolve_revision
 
 from ...nn.checksum import weight_checksum
-from ...nn.hub_ready import HUB_OPTIONS
 from ...nn.placement import is_quantised
 from ...nn.precision import fast_dtype
+from ...nn.pretrained import (
+    hub_options,
+    is_peft_model,
+    load_config,
+    load_with_adapter,
+    merged,
+    text_model_of,
+    wraps_a_causal_lm,
+)
 from .translators import family_of
 
 Backbone: TypeAlias = str | Path | PreTrainedModel
@@ -41,47 +52,82 @@ class BackboneRecord:
     bundled: bool = False
     """Whether the checkpoint holds the backbone's weights."""
     embedding_checksum: str | None = None
-    """Of the input embeddings, which quantising leaves as they are."""
+    """Of the input embeddings and any adapter that the name brings, which quantising leaves as they are."""
+    loaded_checksum: str | None = None
+    """Of those weights as they were last loaded. It differs after rounding to float16, or merging an adapter."""
 
     @property
     def is_local(self) -> bool:
         return not self.name or Path(self.name).is_absolute()
 
 
-def adopt(role: str, source: Backbone, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, BackboneRecord]:
-    """Loads a backbone for a new bridge, or takes one that is already loaded."""
-    live = isinstance(source, torch.nn.Module)
+def adopt(
+    role: str, source: Backbone, dtype: torch.dtype, keeps_wrapper: bool = False, **options: Any
+) -> tuple[PreTrainedModel, BackboneRecord]:
+    """Loads a backbone for a new bridge, or takes one that is already loaded.
+
+    Of a multimodal LLM only the text model is taken, unless `keeps_wrapper` is set.
+    """
+    if is_peft_model(source):
+        raise ValueError(
+            f"The {role} is a PeftModel. Pass its adapter's folder, or the result of `merge_and_unload()`."
+        )
     name = str(getattr(source, "name_or_path", source))
     name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = options.pop("revision", None)
-    if name and not Path(name).is_dir():
-        hub_options = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
-        resolved = resolve_revision(name, revision, **hub_options)
+    if name and not Path(name).is_absolute():
+        asking = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
+        resolved = resolve_revision(name, revision, **asking)
         revision = getattr(resolved, "resolved", resolved)
-    if not live:
-        model = load(role, name, dtype=dtype, revision=revision, **options)
-        return model, _record_of(model, name, revision, model)
-    model = prepare(role, source)
+    unwrap = text_model_of if role == "llm" and not keeps_wrapper else lambda model: model
+    if not isinstance(source, torch.nn.Module):
+        return _load(role, name, revision, dtype, unwrap, options)
+    model = prepare(role, unwrap(source))
     if is_quantised(model):
         raise ValueError(
             f"The {role} is quantised, so nothing can show that it still is {name!r}. Pass that name instead, with "
             '`llm_kwargs={"quantization_config": ...}`.'
         )
-    try:  # it may have been changed since it was loaded, which only the original can show
-        original = load(role, name, dtype=model.dtype, revision=revision, **options) if name else None
-    except (OSError, ValueError):
-        original = None
-    return model, _record_of(model, name or None, revision, original)
+    if name:  # The model may have been changed since it was loaded, which only the original can show.
+        with suppress(OSError, ValueError):
+            return model, _load(role, name, revision, model.dtype, unwrap, options)[1]
+    return model, BackboneRecord(name or None, revision, None, dtype_name(model.dtype))
 
 
-def _record_of(
-    model: PreTrainedModel, name: str | None, revision: str | None, original: PreTrainedModel | None
-) -> BackboneRecord:
-    record = BackboneRecord(name, revision, None, dtype_name(model.dtype))
-    if original is not None:
-        record.checksum = None if is_quantised(original) else weight_checksum(original)
-        record.embedding_checksum = weight_checksum(original.get_input_embeddings())
-    return record
+def _load(
+    role: str,
+    name: str,
+    revision: str | None,
+    dtype: torch.dtype,
+    unwrap: Callable[[Any], Any],
+    options: dict[str, Any],
+) -> tuple[PreTrainedModel, BackboneRecord]:
+    options = options | {"revision": revision}
+    reading = hub_options(options) | {"trust_remote_code": options.get("trust_remote_code")}
+    config = load_config(name, **reading)
+    auto_class = _auto_class(role, config)
+    loaded = published = load_with_adapter(auto_class, name, dtype=dtype, **options)
+    if loaded.dtype == torch.float16 and not getattr(config, "quantization_config", None):
+        # float16 rounds away small weights. The files are mapped and not copied, so a second look costs little memory.
+        published = load_with_adapter(auto_class, name, dtype="auto", **reading)
+    is_as_published = published is loaded and not is_peft_model(loaded)
+    published = _drop_unused(role, unwrap(published.get_base_model() if is_peft_model(published) else published))
+    checksum, embedding_checksum = _checksum(published), embedding_checksum_of(published)
+    model = prepare(role, unwrap(merged(loaded)))
+    loaded_checksum = checksum if is_as_published else _checksum(model)
+    model.came_with_adapter = is_peft_model(loaded) and is_quantised(model)
+    return model, BackboneRecord(
+        name, revision, checksum, dtype_name(model.dtype), False, embedding_checksum, loaded_checksum
+    )
+
+
+def _checksum(model: PreTrainedModel) -> str | None:
+    return None if is_quantised(model) else weight_checksum(model)
+
+
+def embedding_checksum_of(model: PreTrainedModel) -> str:
+    adapters = (module for name, module in model.named_modules() if name.endswith(("lora_A", "lora_B")))
+    return weight_checksum(torch.nn.ModuleList([model.get_input_embeddings(), *adapters]))
 
 
 def restore(
@@ -93,23 +139,24 @@ def restore(
     **options: Any,
 ) -> tuple[PreTrainedModel, BackboneRecord]:
     """Loads the backbone that a checkpoint names, or `source` in its place."""
-    options.setdefault("dtype", usable_dtype(record.dtype))
+    options = {"dtype": usable_dtype(record.dtype), "keeps_wrapper": wraps_a_causal_lm(expected), **options}
     if source is not None:
         model, found = adopt(role, source, **options)
-        checksum = weight_checksum(model) if isinstance(source, torch.nn.Module) else found.checksum
     else:
         try:
             model, found = adopt(role, str(record.name), **{"revision": record.revision, **options})
         except OSError as error:
             raise OSError(
                 f"This bridge needs {record.name!r} as its {role}, which could not be loaded. If it has moved, pass "
-                f"`{role}=` with its new place. The cause: {error}"
+                f"`{role}=` or --{role} with its new place. The cause: {error}"
             ) from error
-        checksum = found.checksum
     _check_shape(role, model.config, expected)
-    if checksum and record.checksum:
-        is_the_same = checksum == record.checksum
-    else:  # one of the two is quantised
+    checksums = {found.checksum, found.loaded_checksum} - {None}
+    if isinstance(source, torch.nn.Module) and (own := weight_checksum(model)) not in checksums:
+        checksums = {own}  # It is not what its name loads.
+    if checksums and record.checksum:
+        is_the_same = not checksums.isdisjoint({record.checksum, record.loaded_checksum})
+    else:  # One of the two is quantised.
         is_the_same = found.embedding_checksum == record.embedding_checksum
         found.checksum = found.checksum or (record.checksum if is_the_same else None)
     if check_weights and not is_the_same:
@@ -131,12 +178,6 @@ def _check_shape(role: str, found: PreTrainedConfig, expected: PreTrainedConfig)
             f"The {role} is {shape(found)}, but this bridge was trained with {shape(expected)}. Pass that one as "
             f"`{role}=`, or train a new bridge with `from_backbones`."
         )
-
-
-def load(role: str, name: str, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
-    config_options = {key: options[key] for key in (*HUB_OPTIONS, "revision", "trust_remote_code") if key in options}
-    auto_class = _auto_class(role, AutoConfig.from_pretrained(name, **config_options))
-    return prepare(role, auto_class.from_pretrained(name, dtype=dtype, **options))
 
 
 def build(role: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -171,7 +212,10 @@ def _auto_class(role: str, config: PreTrainedConfig) -> Any:
     if role == "encoder":
         return AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
     custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if config.is_encoder_decoder or not (custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+    is_causal = custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and wraps_a_causal_lm(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    if config.is_encoder_decoder or not is_causal:
         raise ValueError(f"A {config.model_type!r} model cannot be the LLM. Pass a causal LM such as Llama as `llm=`.")
     return AutoModelForCausalLM
 

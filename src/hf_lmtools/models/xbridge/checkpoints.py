@@ -17,6 +17,7 @@ from ...nn.checksum import weight_checksum
 from ...nn.hub_ready import HUB_OPTIONS, HubReady
 from ...nn.placement import is_quantised, is_sharded
 from ...nn.precision import fast_dtype
+from ...nn.pretrained import check_revisions
 from . import backbones
 from .backbones import SUB_CONFIGS, Backbone, BackboneRecord
 from .configuration_xbridge import XBridgeConfig
@@ -56,7 +57,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
 
         Args:
             translator: a model id, a folder or a loaded model, as are the next two.
-            llm: any causal LM that takes `inputs_embeds`.
+            llm: a causal LM that takes `inputs_embeds`, a multimodal model that holds one, or a PEFT adapter's folder.
             encoder: reads in place of the translator's encoder. With no translator, answers are in English.
             dtype: for the backbones that are loaded here. `"auto"` is bf16 where the hardware is fast at it.
             revisions: Hub revisions by role, such as `{"llm": "main"}`.
@@ -69,13 +70,15 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         if llm is None or (translator is None and encoder is None):
             raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
         dtype = fast_dtype() if dtype == "auto" else dtype
-        models, records = {}, {}
-        for role, source in {"translator": translator, "encoder": encoder, "llm": llm}.items():
+        models, records, sources = {}, {}, {"translator": translator, "encoder": encoder, "llm": llm}
+        check_revisions(revisions, sources)
+        for role, source in sources.items():
             if source is not None:
                 load_options = {"dtype": dtype, "revision": (revisions or {}).get(role), **hub_options}
                 load_options |= (llm_kwargs or {}) if role == "llm" else {}
                 models[role], record = backbones.adopt(role, source, **load_options)
                 records[role] = dataclasses.asdict(record)
+        options = {"has_trained_encoder_mapping": False} | options
         options = measure_llm(models["llm"], options.get("llm_layer", XBridgeConfig.llm_layer)) | options
         configs = {SUB_CONFIGS[role]: model.config for role, model in models.items()}
         return cls(XBridgeConfig(backbones=records, **configs, **options), **models).eval()
@@ -144,6 +147,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
 
     def _adapter_added(self) -> None:
         super()._adapter_added()
+        self.note_training(encoder_side=True)
         self._ever_adapted |= {name.partition(".")[0] for name, _ in self.named_modules() if ".base_layer" in name}
 
     def save_pretrained(  # type: ignore[override]
@@ -160,11 +164,15 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         `bundle_backbones=True` saves all of them, so that the checkpoint loads with nothing else at hand. A list such
         as `["translator"]` saves those.
         """
+        for role, record_fields in self.config.backbones.items():
+            if record_fields["name"] == str(Path(save_directory).resolve()):
+                raise ValueError(f"{save_directory} holds this bridge's {role}. Save the bridge in another folder.")
         if getattr(self, "_hf_peft_config_loaded", False):  # Transformers saves the adapter alone
             super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
             return
         state_dict = self.state_dict() if state_dict is None else state_dict
-        if adapted := next((key for key in state_dict if ".base_layer." in key), None):
+        named = tuple(f"{role}." for role, each in self.named_backbones() if getattr(each, "came_with_adapter", False))
+        if adapted := next((key for key in state_dict if ".base_layer." in key and not key.startswith(named)), None):
             raise ValueError(
                 f"{adapted.partition('.base_layer')[0]} has an unmerged PEFT adapter. Save through the PeftModel, or "
                 "call `merge_and_unload()` first."
@@ -196,7 +204,13 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         result.missing_keys[:] = [key for key in result.missing_keys if key.partition(".")[0] not in SUB_CONFIGS]
         if strict and (result.missing_keys or result.unexpected_keys):
             raise RuntimeError(f"The state dict does not fit this bridge: {result}")
+        self.note_training(encoder_side=True)
         return result
+
+    def note_training(self, encoder_side: bool) -> None:
+        """Drops the routes, which were chosen for other weights. Call it after changing the mappings by hand."""
+        self.config.routes = {}
+        self.config.has_trained_encoder_mapping |= encoder_side
 
     def named_backbones(self) -> Iterator[tuple[str, PreTrainedModel]]:
         return ((role, getattr(self, role)) for role in SUB_CONFIGS if getattr(self, role) is not None)
@@ -217,7 +231,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         elif is_quantised(backbone) or is_sharded(backbone):  # neither has a checksum
             differs = is_quantised(backbone) and role in self._ever_adapted
         else:
-            differs = weight_checksum(backbone) != record.checksum
+            differs = weight_checksum(backbone) not in (record.checksum, record.loaded_checksum)
         if differs:
             logger.warning_once(f"The {role} is unfrozen, changed or unnamed, so the checkpoint holds its weights.")
         return differs
@@ -260,8 +274,8 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
                 )
             return
         if record.bundled:
-            record.checksum = weight_checksum(getattr(self, role))
-            record.embedding_checksum = weight_checksum(getattr(self, role).get_input_embeddings())
+            record.checksum = record.loaded_checksum = weight_checksum(getattr(self, role))
+            record.embedding_checksum = backbones.embedding_checksum_of(getattr(self, role))
         expected = getattr(self.config, SUB_CONFIGS[role])
         backbone, record = backbones.restore(role, record, expected, source, check_weights, **options)
         is_placed = "device_map" in options and backbone is not source

@@ -36,6 +36,7 @@ class XBridgeConfig(HubReadyConfig):
         languages: those that the bridge was trained on.
         routes: `routes[task][side][language]`, as training chose them; the sides are `"input"` and `"output"`.
         default_route: for all other languages.
+        has_trained_encoder_mapping: until it has, text never takes the mappings for want of a cascade.
         stage: the training stage, as `set_stage` chose it.
         format_version: the version of the checkpoint format.
     """
@@ -65,6 +66,7 @@ class XBridgeConfig(HubReadyConfig):
     languages: Any = None
     routes: Any = None
     default_route: str = "cascade"
+    has_trained_encoder_mapping: bool = True
     stage: int = 1
     format_version: int = FORMAT_VERSION
 

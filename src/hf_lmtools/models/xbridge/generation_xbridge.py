@@ -15,6 +15,7 @@ from ...nn.ragged import length_mask, unflatten
 from ...nn.stack_room import with_stack_room
 from .attention import can_pack
 from .decoding import LLMDecoding
+from .llm import knowing_ids
 from .packing import Rows
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ def answer_in_english(
         inputs = {"inputs_embeds": embeds, "attention_mask": prompt_mask, "custom_generate": decoding}
     else:
         inputs = {"inputs_embeds": bridge.embed(prompt_ids, input_ids, attention_mask), "attention_mask": prompt_mask}
+        llm = knowing_ids(llm, prompt_ids)
 
     def states_of(ids: Tensor, mask: Tensor) -> Tensor:
         if decoding is not None:

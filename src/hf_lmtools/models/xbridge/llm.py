@@ -18,7 +18,7 @@ from ...nn.placement import execution_device, is_on_one_device, is_spread
 from ...nn.recomputing import recomputed
 from ...nn.views import with_forward, with_module
 from .attention import can_pack, enable_packing
-from .packing import Packing, Rows
+from .packing import SOURCE_SLOT, Packing, Rows, token_ids
 
 SCALE_SAMPLE = 4096
 TOKENS_IN_THE_TIME_OF_A_STEP = 300  # a decoding step waits for the weights to arrive, however few its rows
@@ -36,7 +36,8 @@ class LLMRunner:
         self.compiling, self.flops_a_token = Compiling(), 2.0 * llm.num_parameters(exclude_embeddings=True)
         self.head_is_separable = self.recomputes = False
         if not is_spread(llm):  # its hooks move only the stock inputs, and bring back only the whole model's output
-            enable_packing(llm, body_of(llm))
+            if not has_per_layer_inputs(llm):
+                enable_packing(llm, body_of(llm))
             self.head_is_separable = self._head_is_separable(llm)
 
     def tap(self, llm: PreTrainedModel, receive: Callable[[Tensor], None]) -> RemovableHandle:
@@ -58,6 +59,7 @@ class LLMRunner:
             inputs, wanted = packing.model_inputs(embeds), packing.to_grid[predicts_answer]
         else:
             inputs = {"inputs_embeds": embeds, "attention_mask": rows.mask.long()}
+            llm = knowing_ids(llm, rows.ids)
             wanted = predicts_answer.flatten().nonzero()[:, 0]
         if compile or self.recomputes:
             call = compiled(_call_layer, dynamic=True) if compile else _call_layer
@@ -105,6 +107,7 @@ class LLMRunner:
         """Tries our head on a few tokens. An architecture that does something else to its logits keeps its own."""
         ids = torch.arange(3, 7, device=llm.device)[None]
         inputs = {"inputs_embeds": llm.get_input_embeddings()(ids), "use_cache": False}
+        llm = knowing_ids(llm, ids)
         body, hidden = body_of(llm), []
         if body is llm:
             return False
@@ -146,6 +149,33 @@ def body_of(llm: PreTrainedModel) -> nn.Module:
     return body if isinstance(body, PreTrainedModel) and body is not llm else llm.base_model
 
 
+def has_per_layer_inputs(llm: PreTrainedModel) -> bool:
+    return bool(getattr(llm.config.get_text_config(), "hidden_size_per_layer_input", 0))
+
+
+def knowing_ids(llm: PreTrainedModel, prompt_ids: Tensor) -> PreTrainedModel:
+    """A view of the LLM that takes `inputs_embeds` for these ids, whose slots hold mapped text.
+
+    Gemma 3n and the small Gemma 4 models look up a further embedding for each layer by a token's id. Mapped text gets
+    that of the padding token, as their own image tokens do. Any other LLM needs no ids, and is returned as it is.
+    """
+    if not has_per_layer_inputs(llm):
+        return llm
+    body: Any = body_of(llm)
+    config = llm.config.get_text_config()
+    ids = token_ids(prompt_ids)
+    ids = ids.where((prompt_ids != SOURCE_SLOT) & (ids < config.vocab_size_per_layer_input), config.pad_token_id or 0)
+
+    def forward(*args: Any, **inputs: Any) -> Any:
+        if (embeds := inputs.get("inputs_embeds")) is not None:  # The later steps of generation bring ids.
+            rows = ids.repeat_interleave(len(embeds) // len(ids), 0)  # Beams repeat each prompt.
+            inputs["per_layer_inputs"] = body.embed_tokens_per_layer(rows).unflatten(-1, (config.num_hidden_layers, -1))
+        return body.forward(*args, **inputs)
+
+    name = next(name for name, module in llm.named_modules() if module is body)
+    return with_module(llm, name, with_forward(body, forward))
+
+
 @torch.no_grad()
 def measure_llm(llm: PreTrainedModel, state_layer: int) -> dict[str, Any]:
     """The fields of `XBridgeConfig` that an LLM's own config does not tell."""
@@ -153,10 +183,20 @@ def measure_llm(llm: PreTrainedModel, state_layer: int) -> dict[str, Any]:
     ids = torch.arange(len(embedding.weight), device=execution_device(embedding))
     embeds = embedding(ids[:: 1 + len(ids) // SCALE_SAMPLE])  # with any scaling that the layer applies
     states: list[Tensor] = []
-    prompt = {"inputs_embeds": embeds[None, :2], "attention_mask": torch.ones_like(ids[None, :2])}
+    # Like mapped text, these vectors are no token's embedding.
+    prompt = {"inputs_embeds": (embeds[None, :2] + embeds[-1]) / 2, "attention_mask": torch.ones_like(ids[None, :2])}
+    llm = knowing_ids(llm, torch.full_like(ids[None, :2], SOURCE_SLOT))
     with _tap(llm.get_submodule(_module_names(llm, state_layer)[1]), states.append):
         # Generating also brings out, before any training, an LLM that cannot start from embeddings.
-        llm.generate(**prompt, max_new_tokens=1, max_length=None, do_sample=False, pad_token_id=0)
+        try:
+            llm.generate(**prompt, max_new_tokens=1, max_length=None, do_sample=False, pad_token_id=0)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"A {type(llm).__name__} cannot generate from `inputs_embeds`, which is how it would read mapped text. "
+                f"Use another LLM. The cause: {error}"
+            ) from error
     scale = float(embeds.float().square().mean().sqrt())
     return {"embedding_width": embeds.shape[-1], "state_width": states[0].shape[-1], "embedding_scale": scale}
 

@@ -1,21 +1,16 @@
 """The bridge's own LoRA on the LLM. It works in a view, so the LLM itself stays bare for the other routes."""
 
-import importlib
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from ...nn.placement import execution_device, is_spread
+from ...nn.pretrained import import_peft
 from ...nn.views import with_module, with_modules
 
 DEFAULTS = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
 UNSUPPORTED = ("modules_to_save", "bias", "trainable_token_indices", "layer_replication", "target_parameters")
-
-
-def _peft() -> Any:
-    """It takes seconds to import, and an import statement would make every checkpoint's exported code need it."""
-    return importlib.import_module("peft")
 
 
 def lora_config(settings: dict[str, Any]) -> Any:
@@ -24,7 +19,7 @@ def lora_config(settings: dict[str, Any]) -> Any:
     if refused := [name for name in UNSUPPORTED if name in settings] + ["init_lora_weights"] * changes_weights:
         raise ValueError(f"The LoRA setting {refused[0]!r} would change the frozen LLM itself. Leave it out.")
     try:
-        return _peft().LoraConfig(**settings)
+        return import_peft().LoraConfig(**settings)
     except TypeError as error:
         raise ValueError(f"{error}. The LoRA settings are the fields of PEFT's LoraConfig.") from None
 
@@ -34,7 +29,7 @@ class LLMLora(nn.ModuleList):
 
     def __init__(self, llm: PreTrainedModel, settings: dict[str, Any]) -> None:
         view = with_modules(llm, {name: module for name, module in llm.named_modules() if not module._modules})
-        _peft().inject_adapter_in_model(lora_config(settings), view)
+        import_peft().inject_adapter_in_model(lora_config(settings), view)
         layers: dict[str, Any] = {name: module for name, module in view.named_modules() if hasattr(module, "lora_A")}
         own = (
             {name: child for name, child in layer.named_children() if name != "base_layer"} for layer in layers.values()

@@ -30,6 +30,11 @@ class XBridgeOutput(ModelOutput):
     transport_loss: Tensor | None = None
 
 
+def english_labels(batch: Mapping[str, Any]) -> Tensor:
+    """The English answers' ids, in a batch from the processor or from `XBridgeCollator`."""
+    return batch.get("shift_labels", batch["labels"])
+
+
 def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
     """Counts the English tokens, target tokens and segments of the batches of one optimiser step.
 
@@ -37,7 +42,7 @@ def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
     """
 
     def count(batch: Mapping[str, Any]) -> Tensor:
-        labels, targets = batch["labels"], batch.get("target_ids")
+        labels, targets = english_labels(batch), batch.get("target_ids")
         target_tokens = labels.new_tensor(0) if targets is None else (targets != IGNORE_INDEX).sum()
         spans = batch.get("segment_spans")
         segments = labels.new_tensor(len(labels)) if spans is None else (spans[..., 1] > 0).sum()

@@ -20,7 +20,7 @@ from .configuration_xbridge import XBridgeConfig
 from .generation_xbridge import XBridgeGenerationOutput
 from .llm import LLMRunner
 from .llm_lora import DEFAULTS, LLMLora
-from .losses import XBridgeOutput, count_loss_items, denominators
+from .losses import XBridgeOutput, count_loss_items, denominators, english_labels
 from .mappings import DecoderMapping, EncoderMapping
 from .packing import Rows, fill_slots, token_ids
 from .segments import gather_segments
@@ -161,6 +161,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         llm_states: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
         return_dict: bool | None = None,
+        **kwargs: Tensor,
     ) -> XBridgeOutput | tuple[Tensor, ...]:
         """Returns the current stage's losses on a batch from `XBridgeProcessor`.
 
@@ -177,7 +178,11 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             llm_states: in stage 3, what `answer_states` returned for these rows; the LLM then does not run.
             num_items_in_batch: from `count_loss_items`, when this batch is one part of an optimiser step.
             return_dict: `False` gives a tuple.
+            kwargs: `shift_labels` is the English answer in place of `labels`, as `XBridgeCollator` may give it.
         """
+        labels = kwargs.pop("shift_labels", labels)  # In the signature, Trainer would demand it of every batch.
+        if kwargs:
+            raise TypeError(f"`forward` has no argument {next(iter(kwargs))!r}. Pass a batch from the processor.")
         if labels is None:
             raise ValueError("`forward` returns losses. Pass `english=` to the processor, or call `generate`.")
         stage, answer_mask = STAGES[self.config.stage], labels != IGNORE_INDEX
@@ -224,6 +229,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / segments}
             total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
             total = total + self.config.transport_loss_weight * losses["transport_loss"]
+        if total.requires_grad and not torch.compiler.is_compiling():  # Any loop that trains sends a gradient here.
+            total.register_hook(lambda gradient: self.note_training(stage.encoder_side))
         output = XBridgeOutput(loss=total, **losses)
         return output.to_tuple() if return_dict is False else output
 
@@ -254,6 +261,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         """
         for name in (
             "labels",
+            "shift_labels",
             "english_ids",
             "english_attention_mask",
             "target_ids",
@@ -332,6 +340,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
     ) -> Tensor:
         """The LLM's states that predict `labels`, row after row without padding: `(answer tokens, hidden)`."""
         prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
+        labels = english_labels({"labels": labels, **other_columns})
         return self.read(*prompt, labels, labels != IGNORE_INDEX)[0]
 
     def llm_for(self, source_ids: Tensor | None) -> PreTrainedModel:

@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, BatchFeature, PreTrainedTokenizerBase
+from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from ...nn.cross_entropy import IGNORE_INDEX
+from ...nn.hub_ready import HUB_OPTIONS
+from ...nn.pretrained import check_revisions, load_config, load_tokenizer
 from ...nn.ragged import pad_ids, pad_numbered
 from ...text.languages import ENGLISH, as_tag, language_name
 from ...text.layout import Layout, pair_segments
 from .limits import EXCERPT_CHARACTERS, Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
 from .processor_storage import StoredProcessor
-from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates
+from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates, opening_the_answer
 from .segments import token_range
 from .vocabularies import TranslatorVocabulary, Vocabulary, vocabulary_for
 
 MAX_SEGMENT_TOKENS = 200  # about the longest sentences that NLLB was trained on
+MAX_SOURCE_RATIO = 2  # A source of more tokens than this for each of the LLM's is not translated to see if it fits.
 Chats = Sequence[Sequence[dict[str, str]] | None]
 
 
@@ -68,7 +71,7 @@ class XBridgeProcessor(StoredProcessor):
         self.translator_tokenizer, self.encoder_tokenizer = translator_tokenizer, encoder_tokenizer
         defaults = default_templates(tokenizer)
         self.prompts = defaults["prompts"] | (prompts or {})
-        self.bare_prompts = defaults["bare_prompts"] | (bare_prompts or {})
+        self.bare_prompts = defaults["bare_prompts"] | opening_the_answer(tokenizer, bare_prompts or {})
         self.turn, self.end_token = turn or defaults["turn"], end_token or defaults["end_token"]
         self.task, self.instruction, self.split_sentences = task, instruction, split_sentences
         self.use_decoder = use_decoder and translator_tokenizer is not None
@@ -79,7 +82,7 @@ class XBridgeProcessor(StoredProcessor):
         self.encoder_vocabulary = vocabulary_for(reading)
         self._translator_vocabulary = None if translator_tokenizer is None else vocabulary_for(translator_tokenizer)
         self._writer = PromptWriter(self.llm_vocabulary, self.turn)
-        for name in self.prompts:
+        for name in (*self.prompts, task):
             self.template(name)
 
     @classmethod
@@ -91,36 +94,38 @@ class XBridgeProcessor(StoredProcessor):
         *,
         use_decoder: bool = True,
         use_chat_template: bool = True,
-        prompts: dict[str, str] | None = None,
-        split_sentences: bool = True,
         revisions: dict[str, str | None] | None = None,
-        **hub_options: Any,
+        **options: Any,
     ) -> "XBridgeProcessor":
         """Builds the processor for the bridge that has these backbones.
 
-        `use_chat_template=False` gives the paper's prompts, as does an LLM that has no chat template.
+        Args:
+            translator: a model id or a folder, as are the next two.
+            use_decoder: as for the model.
+            use_chat_template: `False` gives the paper's prompts, as does an LLM that has no chat template.
+            revisions: Hub revisions by role, such as `{"llm": "main"}`.
+            options: this class's own arguments, such as `prompts`, and Hub options such as `token`.
         """
         if llm is None:
             raise ValueError("A bridge needs an LLM. Pass `llm=`.")
-        tokenizers, limits = {}, {}
-        for role, name in {"llm": llm, "translator": translator, "encoder": encoder}.items():
+        fetching = {key: options.pop(key) for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
+        if unknown := sorted(options.keys() - set(cls.saved_settings)):
+            raise ValueError(f"The processor has no option {unknown[0]!r}. It takes {', '.join(cls.saved_settings)}.")
+        tokenizers, limits, sources = {}, {}, {"llm": llm, "translator": translator, "encoder": encoder}
+        check_revisions(revisions, sources)
+        for role, name in sources.items():
             if name is not None:
-                options = {"revision": (revisions or {}).get(role), **hub_options}
-                tokenizers[role] = AutoTokenizer.from_pretrained(name, **options)
-                limits[role] = token_limit(tokenizers[role], AutoConfig.from_pretrained(name, **options))
+                loading = {"revision": (revisions or {}).get(role), **fetching}
+                tokenizers[role] = load_tokenizer(str(name), **loading)
+                limits[role] = token_limit(tokenizers[role], load_config(str(name), **loading))
         if "translator" in limits:
             limits.setdefault("encoder", limits["translator"])
-        templates = default_templates(tokenizers["llm"], use_chat_template)
-        templates["prompts"] |= prompts or {}
-        return cls(
-            tokenizers["llm"],
-            tokenizers.get("translator"),
-            tokenizers.get("encoder"),
-            **templates,
-            split_sentences=split_sentences,
-            use_decoder=use_decoder,
-            limits=limits,
-        )
+        settings: dict[str, Any] = default_templates(tokenizers["llm"], use_chat_template) | {"limits": limits}
+        for name, value in options.items():
+            if value is not None:
+                settings[name] = settings[name] | value if isinstance(settings.get(name), dict) else value
+        others = tokenizers.get("translator"), tokenizers.get("encoder")
+        return cls(tokenizers["llm"], *others, use_decoder=use_decoder, **settings)
 
     @property
     def translator_vocabulary(self) -> TranslatorVocabulary:
@@ -205,6 +210,19 @@ class XBridgeProcessor(StoredProcessor):
         ]
         texts = check_texts(texts, "text", self.limits["llm"])
         return BatchFeature(self._prompts(texts, templates, [0] * len(texts), context, task))
+
+    def check_may_fit_in_english(self, texts: Sequence[str]) -> None:
+        """Refuses, without translating them, foreign texts that together are far too long for the LLM.
+
+        The translator's tokens measure a text's content about alike in all languages. The LLM's do not, but they are
+        the right measure for code, which is not translated.
+        """
+        whole, limit = "\n".join(texts), self.limits["llm"]
+        if len(whole.encode(errors="replace")) > limit:  # A token covers at least a byte.
+            check_texts(whole.strip() or ".", "text", limit)
+            (own,), (read,) = (each.encode([whole]) for each in (self.translator_vocabulary, self.llm_vocabulary))
+            if len(own) > MAX_SOURCE_RATIO * limit:
+                check_lengths([len(read)], [whole], "llm", limit)
 
     def layout(self, text: str, language: str, reader: str) -> Layout:
         """Cuts a text into the segments that the `"encoder"`, the `"translator"` or the `"llm"` takes at a time."""

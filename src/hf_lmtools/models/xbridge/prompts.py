@@ -17,6 +17,9 @@ JOINED_TEXT = "{joined_text}"
 """Like `{text}`, but tokenised in one piece with the words around it, among which a control token is then text."""
 FROM, INTO = "{source_language}", "{target_language}"
 FIELDS = re.compile(f"({'|'.join(map(re.escape, (SOURCE, TEXT, SYSTEM, HISTORY, USER, ASSISTANT)))})")
+OPEN_REASONING = re.compile(r"<([\w:]*think\w*|thought|reasoning)>\s*\Z")  # DeepSeek-R1 and its kind
+# Some templates put white space or empty reasoning before a finished answer, though the LLM answers without either.
+NO_CHANNEL = re.compile(r"\s*(<think>\s*</think>\s*)?")
 
 # For the bridge and for the bare LLM, each task's system message and user's message.
 CHAT_PROMPTS = {
@@ -84,19 +87,42 @@ def default_templates(tokenizer: PreTrainedTokenizerBase, use_chat_template: boo
         plain = {name: {task: start + each for task, each in tasks.items()} for name, tasks in PLAIN_PROMPTS.items()}
         return {**plain, "turn": PLAIN_TURN, "end_token": tokenizer.eos_token}
     chat = {
-        name: {task: _chat(tokenizer, *each) for task, each in tasks.items()} for name, tasks in CHAT_PROMPTS.items()
+        name: opening_the_answer(tokenizer, {task: _chat(tokenizer, *each) for task, each in tasks.items()})
+        for name, tasks in CHAT_PROMPTS.items()
     }
     rendered = _render(tokenizer, ("user", USER), ("assistant", ASSISTANT), ("user", TEXT))
     turn = rendered[rendered.index(USER) : rendered.index(TEXT)]
-    closing = turn.partition(ASSISTANT)[2].lstrip()
-    special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
-    end_token = next((token for token in special if closing.startswith(token)), tokenizer.eos_token)
-    return {**chat, "turn": turn, "end_token": end_token}
+    # An answer may end otherwise as the last turn than as an earlier one, as gpt-oss's does.
+    closings = (text.partition(ASSISTANT)[2].lstrip() for text in (_finished_turn(tokenizer), turn))
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    ends = (token for closing in closings for token in special if closing.startswith(token))
+    return {**chat, "turn": turn, "end_token": next(ends, tokenizer.eos_token)}
+
+
+def opening_the_answer(tokenizer: PreTrainedTokenizerBase, prompts: dict[str, str]) -> dict[str, str]:
+    """Extends the prompts that end where the LLM would begin to reason, up to where its answer begins."""
+    if not tokenizer.chat_template:
+        return prompts
+    asking = _render(tokenizer, ("user", USER)).partition(USER)[2]
+    answering = _finished_turn(tokenizer).partition(ASSISTANT)[0]
+    extension = answering.removeprefix(asking) if answering.startswith(asking) else ""
+    if opened := OPEN_REASONING.search(asking):
+        closing = f"</{opened[1]}>"
+        extension = extension if closing in extension else f"\n{closing}\n\n"
+    elif NO_CHANNEL.fullmatch(extension):
+        extension = ""
+    return {task: prompt + extension * prompt.endswith(asking) for task, prompt in prompts.items()}
+
+
+def _finished_turn(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What follows the user's words in a chat that ends with the assistant's answer."""
+    return _render(tokenizer, ("user", USER), ("assistant", ASSISTANT)).partition(USER)[2]
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, *turns: tuple[str, str]) -> str:
     messages = [{"role": role, "content": content} for role, content in turns]
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+    asks = turns[-1][0] == "user"
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks, enable_thinking=False)
 
 
 def _chat(tokenizer: PreTrainedTokenizerBase, system: str, user: str) -> str:

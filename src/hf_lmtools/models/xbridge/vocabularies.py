@@ -1,5 +1,6 @@
 """Turns text into ids for each backbone, and knows how each translator family marks languages."""
 
+import json
 import re
 import threading
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
+from tokenizers.models import Unigram
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, T5Tokenizer
 
@@ -15,6 +17,7 @@ from ...text.languages import as_tag, parse_tag, resolve_code
 
 # Tokenizers keep their options as mutable state, so two threads must not be inside one at once.
 _TOKENIZER_LOCK = threading.Lock()
+NO_CHARACTER = "\U0010ffff"  # Unicode never assigns it, so no vocabulary has it.
 # NLLB has no curly quotes.
 STRAIGHT_QUOTES = dict.fromkeys("\u201c\u201d\u201e\xab\xbb\u2039\u203a\u201a\u2018", '"') | {"\u2019": "'"}
 
@@ -72,11 +75,23 @@ class Vocabulary:
         return spelled
 
 
+def _correct_unknown_id(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Transformers gives a unigram tokenizer its class's usual `<unk>` id. In MADLAD-400, T5's is that of `</s>`."""
+    if not (tokenizer.is_fast and isinstance(pieces := tokenizer.backend_tokenizer.model, Unigram)):
+        return
+    found = pieces.tokenize(NO_CHARACTER)
+    if len(found) == 1 and tokenizer.unk_token_id not in (None, found[0].id):
+        state = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+        vocabulary = list(map(tuple, state["vocab"]))
+        tokenizer.backend_tokenizer.model = Unigram(vocabulary, tokenizer.unk_token_id, state["byte_fallback"])
+
+
 class EncoderVocabulary(Vocabulary):
     """An encoder that reads any language unannounced, such as XLM-R or mT5."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
+        _correct_unknown_id(tokenizer)
         self._is_lacking: dict[str, bool] = {}
 
     @cached_property

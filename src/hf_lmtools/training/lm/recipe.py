@@ -5,10 +5,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from ...data.documents import unused_reading_options
 from ...data.packed_text import check_row_length
-from ...data.tokenization import DEFAULT_VOCAB_SIZE
+from ...data.tokenization import DEFAULT_VOCAB_SIZE, MIN_VOCABULARY
 from ...models.lmtools.configuration_lmtools import TASK_CLASSES, TOKEN_FIELDS, LMToolsConfig
-from ..options import check_names, check_positive
+from ..options import check_names, check_positive, check_training
 from .trainer import LMTrainingArguments
 
 DEFAULT_SHAPE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -65,12 +66,29 @@ class LMRecipe:
             self, "sequence_length", "batch_size", "device_batch_size", "epochs", "max_steps", "learning_rate"
         )
         check_names("model", self.model, LMToolsConfig)
-        check_names("training", self.training, LMTrainingArguments)
+        refused = {
+            "num_train_epochs": "Set `epochs`.",
+            "train_sampling_strategy": "Rows are equally long, and are shuffled anew in each pass.",
+        }
+        if self.training.get("muon", LMTrainingArguments.muon):
+            refused |= dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "Set `training.muon` to false.")
+        check_training(self.training, LMTrainingArguments, refused)
         if self.objective not in TASK_CLASSES:
             raise ValueError(f"`objective` is {self.objective!r}. Use one of {list(TASK_CLASSES)}.")
         if taken := sorted(self.model.keys() & {"objective", "vocab_size", *TOKEN_FIELDS}):
             raise ValueError(f"`model` cannot set {taken[0]!r}. The recipe's `objective` and its tokenizer decide it.")
         check_row_length(self.sequence_length, self.model_config())  # a bad shape shows before any text is read
+
+    def unused_options(self) -> dict[str, str]:
+        """The options that this run has no use for, each with the reason."""
+        reasons = {
+            ("epochs",): self.max_steps is not None and "`max_steps` decides the run's length; set that to null",
+            ("vocab_size",): self.tokenizer not in MIN_VOCABULARY and "the tokenizer is reused as it is",
+            ("model.block_size", "model.canvas_length"): self.objective != "block_diffusion" and "it is for diffusion",
+            ("model.mask_probability",): self.objective != "masked" and "it is for the masked objective",
+        }
+        unused = {name: reason for names, reason in reasons.items() if reason for name in names}
+        return unused | unused_reading_options(self.text_column, self.data, self.validation_data)
 
     def model_config(self, tokenizer: PreTrainedTokenizerBase | None = None) -> LMToolsConfig:
         fields: dict[str, Any] = DEFAULT_SHAPE | {"max_position_embeddings": self.sequence_length} | self.model

@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from ...data.packed_text import ShuffledPasses
 from ...models.lmtools.backbone import LMToolsModel
-from ...models.lmtools.modeling_lmtools import model_for
+from ...models.lmtools.modeling_lmtools import LMToolsWithHead, model_for
 from ...nn.precision import fast_dtype
 from ..options import option
 from ..trainer import BaseTrainer
@@ -67,6 +67,16 @@ class LMTrainer(BaseTrainer):
     def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Any:
         rows = self.train_dataset if train_dataset is None else train_dataset
         return SequentialSampler(rows) if isinstance(rows, ShuffledPasses) else super()._get_train_sampler(rows)
+
+    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
+        """Takes the labels that are no target out of the batches, so that they add up to exactly one large batch."""
+        model = next((module for module in self.model.modules() if isinstance(module, LMToolsWithHead)), None)
+        for batch in batch_samples:
+            if model is not None and "labels" in batch and "shift_labels" not in batch:
+                batch["labels"] = model.scored_labels(
+                    batch["labels"], batch.get("attention_mask"), batch.get("position_ids")
+                )
+        return super()._get_num_items_in_batch(batch_samples, device)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if (backbone := self._backbone()) is not None:

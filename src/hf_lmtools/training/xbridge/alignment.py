@@ -22,19 +22,26 @@ NO_TOKEN = -1
 
 
 class Gloss(NamedTuple):
-    """For every token of one side of a corpus: its id, the encoder's state, and the LLM's id that it stands for."""
+    """For every token of one side of a corpus: its id, and the LLM's id that it stands for."""
 
     ids: Tensor
-    states: Tensor
     llm_ids: Tensor
 
 
+def token_counts(processor: XBridgeProcessor, corpus: Corpus) -> Tensor:
+    """The encoder's tokens in each text, `(sides, sentences)`, with English as the first side."""
+    sides, sources = {ENGLISH: corpus.english, **corpus.sources}, processor.encoder_vocabulary.sources
+    return torch.tensor([list(map(len, sources(texts, [tag] * len(texts)))) for tag, texts in sides.items()])
+
+
 @torch.no_grad()
-def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> dict[str, Gloss]:
-    """Glosses every side, English too."""
+def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[Tensor, dict[str, Gloss]]:
+    """Returns the encoder's states of all sides end to end, and each side's gloss. English is the first side."""
     vocabulary = processor.encoder_vocabulary
     sides = {ENGLISH: corpus.english, **corpus.sources}
-    states_of: dict[str, list[Tensor]] = {language: [] for language in sides}
+    # The states are written straight into one tensor, since joining their parts would hold them twice.
+    *starts, total = [0, *token_counts(processor, corpus).sum(1).cumsum(0).tolist()]
+    next_place, all_states = dict(zip(sides, starts, strict=True)), torch.empty(0)
     ids_of: dict[str, list[Tensor]] = {language: [] for language in sides}
     is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
     links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
@@ -55,7 +62,10 @@ def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> dict[st
             cosines = F.normalize(centred, dim=-1) @ pooled.mT
             links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
             links_of[language].append(tuple(tensor.cpu() for tensor in links))
-            states_of[language].append(states[mask])
+            if not len(all_states):
+                all_states = states.new_empty(total, states.shape[-1])
+            start, next_place[language] = next_place[language], next_place[language] + int(mask.sum())
+            all_states[start : next_place[language]] = states[mask]
             ids_of[language].append(ids[mask])
             is_text_of[language].append(is_text[mask].cpu())
 
@@ -67,8 +77,8 @@ def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> dict[st
         is_text = torch.cat(is_text_of[language])
         chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
         llm_ids = torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen).to(model.device)
-        glosses[language] = Gloss(torch.cat(ids_of[language]), torch.cat(states_of.pop(language)), llm_ids)
-    return glosses
+        glosses[language] = Gloss(torch.cat(ids_of[language]), llm_ids)
+    return all_states, glosses
 
 
 def on_device(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:

@@ -35,7 +35,7 @@ def with_some_articles_dropped(
 
 def find_articles(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> dict[str, set[str]]:
     """Each language's common words that often stand for an English article."""
-    sides, articles = gloss(model, processor, corpus), {}
+    sides, articles = gloss(model, processor, corpus)[1], {}
     for language in corpus.sources:
         ids, llm_ids = sides[language].ids, sides[language].llm_ids
         words = processor.encoder_vocabulary.decode(ids[llm_ids >= 0, None], skip_special_tokens=True)

@@ -1,8 +1,10 @@
 """Keeps the LLM's states for one block of rows, so that the decoder side can train on them without the LLM."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -11,41 +13,69 @@ from tqdm.auto import tqdm
 from ...data.collator import XBridgeCollator
 from ...data.corpus import Row
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ...nn.cross_entropy import IGNORE_INDEX
+from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...nn.ragged import batches_by_length
 
-SAMPLED_WEIGHTS = 4
+STATE_BUFFER_GIB = 4.0
+SAMPLED_WEIGHTS, TEXTS_AT_ONCE = 4, 4096
 RowKey = tuple[str, ...]
 
 
+def answer_lengths(processor: XBridgeProcessor, rows: Iterable[Row]) -> Iterator[int]:
+    """The number of states of each row: its English answer's tokens, and the end token."""
+    texts = (row["english"].strip() for row in rows)
+    while part := list(islice(texts, TEXTS_AT_ONCE)):
+        yield from (len(ids) + 1 for ids in processor.llm_vocabulary.encode(part))
+
+
+def rows_that_fit(processor: XBridgeProcessor, rows: Iterable[Row], token_bytes: int, gib: float) -> int:
+    """How many rows' states fit in `gib`, even if those rows are the longest."""
+    longest_first = np.sort(np.fromiter(answer_lengths(processor, rows), np.int64))[::-1]
+    return int(longest_first.cumsum().searchsorted(gib * 2**30 / token_bytes, side="right"))
+
+
 class KeptStates:
-    """States by row, dropped as soon as anything that they were computed from changes."""
+    """States by row, dropped as soon as anything that they were computed from changes.
+
+    Attributes:
+        rows: the distinct rows that are kept.
+        states: theirs, end to end in one tensor, which a warm start can read without a copy.
+    """
 
     def __init__(self, model: XBridgeForConditionalGeneration, collator: XBridgeCollator, batch_size: int) -> None:
         self.model, self.batch_size = model, batch_size
         self.collator = dataclasses.replace(collator, with_targets=False)
-        self._states: dict[RowKey, Tensor] = {}
+        self.rows: list[Row] = []
+        self.states = torch.empty(0)
+        self._places: dict[RowKey, slice] = {}
         self._origin: object = None
 
     def __len__(self) -> int:
-        return len(self._states)
+        return len(self._places)
 
     def holds(self, rows: Sequence[Row]) -> bool:
-        return all(_key(row) in self._states for row in rows) and self._origin == self._current_origin()
+        return all(_key(row) in self._places for row in rows) and self._origin == self._current_origin()
 
     def fill(self, rows: Sequence[Row], progress: bool = False) -> None:
         """Replaces all kept states by those of `rows`."""
-        self._states, self._origin = {}, self._current_origin()
+        self.states, self._places, self._origin = torch.empty(0), {}, None  # The old states are freed first.
+        self.rows = list({_key(row): row for row in rows}.values())
+        edges = [0, *accumulate(answer_lengths(self.collator.processor, self.rows))]
+        places = {_key(row): slice(*edge) for row, edge in zip(self.rows, pairwise(edges), strict=True)}
+        # Repeated rows are run too, since all processes must run a sharded LLM equally often.
         batches = batches_by_length([row["source"] + row["english"] for row in rows], self.batch_size)
         for indices in tqdm(batches, desc="Keeping LLM states", unit=" batches", leave=False, disable=not progress):
             batch_rows = [rows[index] for index in indices]
             batch = {name: tensor.to(self.model.device) for name, tensor in self.collator(batch_rows).items()}
-            lengths = (batch["labels"] != IGNORE_INDEX).sum(1).tolist()
-            states = self.model.answer_states(**batch).split(lengths)
-            self._states.update(zip(map(_key, batch_rows), states, strict=True))
+            states, spans = self.model.answer_states(**batch), [places[_key(row)] for row in batch_rows]
+            if not len(self.states):
+                self.states = states.new_empty(edges[-1], states.shape[1])
+            for span, part in zip(spans, states.split([span.stop - span.start for span in spans]), strict=True):
+                self.states[span] = part
+        self._places, self._origin = places, self._current_origin()
 
     def gather(self, rows: Sequence[Row]) -> Tensor:
-        return torch.cat([self._states[_key(row)] for row in rows])
+        return torch.cat([self.states[self._places[_key(row)]] for row in rows])
 
     def _current_origin(self) -> object:
         """Cheap enough for every step. Version counters see any write but those to `.data`, which samples catch."""

@@ -3,8 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..options import check_positive
-from .routes import METRICS
+from ...models.xbridge.configuration_xbridge import XBridgeConfig
+from ...nn.precision import DTYPES
+from ..options import check_names, check_positive, check_training
+from .routes import METRICS, TRANSLATION_METRICS
+from .trainer import XBridgeTrainingArguments
+
+NOT_IN_A_BRIDGES_RECIPE = {
+    "stage": "Each phase has its own.",
+    "decoder_warm_start_steps": "Set `warm_start.decoder_steps`.",
+    "label_smoothing_factor": "A bridge computes its own losses.",
+    **dict.fromkeys(
+        ("predict_with_generate", "generation_max_length", "generation_num_beams"),
+        "It needs a `compute_metrics`; a recipe scores `training.scored_rows` answers.",
+    ),
+}
 
 
 @dataclass
@@ -12,7 +25,8 @@ class WarmStart:
     """Regression that fits the mappings before stage 1.
 
     Args:
-        texts: how many texts, over all languages, the encoder mapping is fitted on; their states are held in memory.
+        texts: how many texts, over all languages, the encoder mapping is fitted on; fewer if their states would pass
+            `training.state_buffer_gib`.
         encoder_steps: steps for the encoder mapping; 0 leaves it random.
         decoder_steps: steps for the decoder mapping; 0 leaves it random.
     """
@@ -66,7 +80,7 @@ class Recipe:
         validation_data: like data; by default, sentences are held out of data.
         task_data: instruction data or prompts alone, on which stages 2 and 3 then run.
         instruction: the task in words, as the system prompt on every route.
-        metric: what routes for the task are chosen by: chrf, rouge_l, or the accuracy of the last number.
+        metric: what routes are chosen by: chrf or chrf++, and for a task also rouge_l or accuracy (of the last number).
         max_task_rows: trains on a sample of task_data of this size.
         languages_per_row: how many of the languages each English task row is put into.
         max_answer_tokens: the longest answer that the LLM writes to a prompt; longer ones are left out.
@@ -81,7 +95,7 @@ class Recipe:
         split_sentences: encodes and decodes sentence by sentence; the paper takes whole texts.
         prompts: own templates for the tasks "translate" and "answer".
         bridge: fields of XBridgeConfig.
-        dtype: the backbones' type; auto is bfloat16 where the hardware is fast at it.
+        dtype: the backbones' type; float32, bfloat16, float16, or auto for bfloat16 where the hardware is fast at it.
         joint: trains both sides at once in stage 1, as the paper does, instead of one after the other.
         warm_start: the regression before stage 1.
         stage1: stage 1's encoder side, or all of it if joint.
@@ -131,8 +145,8 @@ class Recipe:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        if self.dtype not in ("auto", "bfloat16", "float32"):
-            raise ValueError(f"`dtype` is {self.dtype!r}; it must be auto, bfloat16 or float32.")
+        if self.dtype not in DTYPES:
+            raise ValueError(f"`dtype` is {self.dtype!r}; it must be one of {', '.join(DTYPES)}.")
         if not 0 <= self.articleless_share <= 1:
             raise ValueError(f"`articleless_share` is {self.articleless_share}; it must be from 0 to 1.")
         if self.metric not in METRICS:
@@ -142,6 +156,43 @@ class Recipe:
         if self.start_from is not None and (self.task_data is None or self.data is not None):
             raise ValueError("With `start_from`, only stages 2 and 3 run. Pass `task_data`, and no `data`.")
         check_positive(self, "max_sentences", "max_task_rows", "languages_per_row", "max_answer_tokens")
+        check_names("bridge", self.bridge, XBridgeConfig)
+        check_training(self.training, XBridgeTrainingArguments, NOT_IN_A_BRIDGES_RECIPE)
+        last_encoder_phase = self.stage1 if self.task_data is None else self.stage2
+        if self.lora is not None and last_encoder_phase.max_steps == 0:
+            raise ValueError(
+                "`lora` trains in the last encoder-side phase, which `max_steps` 0 skips. Drop one of them."
+            )
+
+    def why_skipped(self, phase: str) -> str | None:
+        """The reason why the warm start or a phase is no part of this run, or `None` if it is."""
+        if phase in ("stage2", "stage3"):
+            return "there is no `task_data`" if self.task_data is None else None
+        if self.start_from is not None:
+            return "with `start_from`, only stages 2 and 3 run"
+        return "`joint` trains both sides in `stage1`" if self.joint and phase == "stage1_decoder" else None
+
+    def unused_options(self) -> dict[str, Any]:
+        """For each option that this run may have no use for, the reason if it has none."""
+        for_stage1 = ("joint", "validation_data", "max_sentences", "written_sentences", "synthetic_sources")
+        reasons: dict[str, Any] = dict.fromkeys((*for_stage1, "articleless_share"), self.why_skipped("stage1"))
+        reasons |= dict.fromkeys(
+            ("max_task_rows", "languages_per_row", "max_answer_tokens"), self.why_skipped("stage2")
+        )
+        reasons["metric"] = self.metric not in TRANSLATION_METRICS and self.why_skipped("stage2")
+        if self.data is not None:
+            reasons["written_sentences"] = "there is `data`"
+        else:
+            reasons["max_sentences"] = reasons["max_sentences"] or "there is no `data`; set `written_sentences`"
+        for name in ("stage1", "stage1_decoder", "stage2", "stage3"):
+            reasons[name] = self.why_skipped(name)
+            reasons[f"{name}.max_steps"] = None  # A phase that does not run keeps to any limit.
+            if getattr(self, name).max_steps is not None:
+                reasons[f"{name}.epochs"] = f"`{name}.max_steps` decides its length; set that to null"
+            if name in ("stage1", "stage2"):
+                reasons[f"{name}.state_passes"] = "only the decoder side keeps states"
+        reasons["warm_start.texts"] = self.why_skipped("warm_start")
+        return reasons
 
     @property
     def backbones(self) -> dict[str, Any]:

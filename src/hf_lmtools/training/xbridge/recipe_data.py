@@ -4,6 +4,9 @@ import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+
+from accelerate import PartialState
 
 from ...data.cache import digest
 from ...data.collator import XBridgeCollator
@@ -77,15 +80,15 @@ class RecipeData:
         missing = [language for language in self.languages if corpus is None or language not in corpus.sources]
         check_can_make(missing, model)  # before the LLM writes for minutes
         if corpus is None:
-            corpus = Corpus(write_english(model.llm, self.processor.tokenizer, recipe.written_sentences, recipe.seed))
+            count, tokenizer = recipe.written_sentences, self.processor.tokenizer
+            corpus = Corpus(write_english(model.llm, tokenizer, count, recipe.seed, PartialState()))
         elif missing:
             logger.info("The data has no %s, so the translator makes that", ", ".join(missing))
         if validation is None:
             corpus, validation = corpus.hold_out(self._held_out(len(corpus)), recipe.seed)
-        corpus = complete_corpus(
-            corpus.only(self.languages), self.languages, model, self.processor, recipe.synthetic_sources
-        )
-        return corpus, complete_corpus(validation, self.languages + self.unseen, model, self.processor)
+        complete = partial(complete_corpus, model=model, processor=self.processor, accelerator=PartialState())
+        corpus = complete(corpus.only(self.languages), self.languages, synthetic_sources=recipe.synthetic_sources)
+        return corpus, complete(validation, self.languages + self.unseen)
 
     def translation_split(self, model: Bridge, corpus: Corpus, validation: Corpus) -> Split:
         if share := self.recipe.articleless_share:
@@ -113,7 +116,8 @@ class RecipeData:
     def _complete(self, rows: list[Row], model: Bridge, languages: list[str], count: int | None = None) -> list[Row]:
         wanted = sum(min(count or len(languages), len(languages)) if "request" in row else 1 for row in rows)
         fitting = [row for row in rows if "source" in row or self._fits_in_english(row)]
-        made = complete_task_rows(fitting, languages, model, self.processor, count, self.recipe.max_answer_tokens)
+        limit = self.recipe.max_answer_tokens
+        made = complete_task_rows(fitting, languages, model, self.processor, count, limit, PartialState())
         usable = XBridgeCollator(self.processor, task="answer").usable(made)
         if len(usable) < wanted:
             logger.warning("Left out %d of %d task rows, which were cut off or too long", wanted - len(usable), wanted)

@@ -8,7 +8,7 @@ from ...data.collator import chat_of, pick
 from ...data.corpus import Row
 from ...metrics.answers import accuracy, rouge_l
 from ...metrics.score import Metric, Score
-from ...metrics.translation import chrf_plus_plus
+from ...metrics.translation import chrf, chrf_plus_plus
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...pipelines.answering import answer_texts
@@ -17,7 +17,8 @@ from ...text.languages import ENGLISH, is_english, same_language
 
 logger = logging.getLogger(__name__)
 
-METRICS: dict[str, Metric] = {"chrf": chrf_plus_plus, "accuracy": accuracy, "rouge_l": rouge_l}
+TRANSLATION_METRICS: dict[str, Metric] = {"chrf": chrf, "chrf++": chrf_plus_plus}
+METRICS: dict[str, Metric] = {**TRANSLATION_METRICS, "accuracy": accuracy, "rouge_l": rouge_l}
 # The mappings must win in this share of resamples, or a lucky validation set would make a language worse.
 CONFIDENCE = 0.95
 SPARE_TOKENS = 16

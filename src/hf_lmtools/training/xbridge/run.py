@@ -15,14 +15,17 @@ from ...models.xbridge.llm_lora import lora_config
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.opening import open_bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...models.xbridge.prompts import PLAIN_TURN
 from ...nn.checksum import weight_checksum
 from ...text.languages import match_code
-from ..options import uses_cpu
+from ..options import start_processes
 from ..run_folder import RunFolder
+from ..trainer import publish_if_asked
+from .kept_states import STATE_BUFFER_GIB
 from .phases import plan_phases, train_phase
 from .recipe import Recipe
 from .recipe_data import RecipeData
-from .routes import choose_routes
+from .routes import TRANSLATION_METRICS, choose_routes
 from .warm_start import warm_start_encoder
 
 logger = logging.getLogger(__name__)
@@ -39,8 +42,14 @@ class TrainingResult:
 
 def train_bridge(recipe: Recipe) -> TrainingResult:
     """Trains the bridge that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
-    folder = RunFolder(recipe.output_dir, recipe.overwrite)
-    state = PartialState(cpu=uses_cpu(recipe.training))
+    state = start_processes(recipe.training)
+    with RunFolder(recipe.output_dir, recipe.overwrite).claimed(recipe.backbones) as folder:
+        result = _train(recipe, folder, state)
+    publish_if_asked(recipe, result.model, result.processor, result.scores)
+    return result
+
+
+def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingResult:
     processor, earlier_languages = _processor(recipe)
     phases = plan_phases(recipe, processor.use_decoder, folder, state.num_processes)
     last_task = "translate" if recipe.task_data is None else "answer"
@@ -51,18 +60,19 @@ def train_bridge(recipe: Recipe) -> TrainingResult:
 
     set_seed(recipe.seed)
     model = _model(recipe).to(state.device)
+    folder.check_keeps({role: record["name"] for role, record in model.config.backbones.items()})
     corpus, validation, splits = Corpus([]), Corpus([]), {}
-    with state.main_process_first():
-        if warms or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
-            corpus, validation = data.translations(model)
-            splits["translate"] = data.translation_split(model, corpus, validation)
-        if last_task == "answer":
-            splits["answer"] = data.task_split(model)
-    folder.open(_settings(recipe, model, [vars(corpus), data.task_rows], state.num_processes))
+    if warms or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
+        corpus, validation = data.translations(model)
+        splits["translate"] = data.translation_split(model, corpus, validation)
+    if last_task == "answer":
+        splits["answer"] = data.task_split(model)
+    folder.open(_settings(recipe, model, [vars(corpus), data.task_rows]), processor, model.config)
 
     if warms and not folder.load_if_finished("warm_start", model):
         sample = corpus.sample(math.ceil(recipe.warm_start.texts / (len(corpus.sources) + 1)), recipe.seed)
-        warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed)
+        gib = recipe.training.get("state_buffer_gib", STATE_BUFFER_GIB)
+        warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed, gib)
         folder.mark_finished("warm_start", model, {})
     for name, (task, arguments) in phases.items():
         if task == last_task and name in ("stage1", "stage2"):
@@ -76,13 +86,13 @@ def train_bridge(recipe: Recipe) -> TrainingResult:
             )
     scores = {name: folder.scores(name) for name in phases}
 
-    processor.task, model.config.routes = last_task, {}  # what was chosen earlier was chosen for other weights
+    processor.task = last_task
     model.config.languages += [tag for tag in data.languages if not match_code(tag, tuple(model.config.languages))]
     model.set_stage(1).eval()
     if recipe.route_rows:
-        metric = "chrf" if last_task == "translate" else recipe.metric
+        metric = recipe.metric if last_task == "answer" or recipe.metric in TRANSLATION_METRICS else "chrf"
         scores |= choose_routes(model, processor, splits[last_task].routing, metric, recipe.route_rows)
-    folder.finish(scores, model, processor)
+    folder.finish(recipe, scores, model, processor)
     return TrainingResult(model, processor, validation, scores)
 
 
@@ -96,6 +106,9 @@ def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
         config, processor = open_bridge(recipe.start_from)
         languages = config.languages
         processor.prompts |= recipe.prompts
+        processor.split_sentences &= recipe.split_sentences
+        if not recipe.use_chat_template and processor.turn != PLAIN_TURN:
+            raise ValueError(f"{recipe.start_from} was trained with a chat template. Leave out `use_chat_template`.")
     if recipe.instruction is not None:
         processor.instruction = recipe.instruction
     return processor, languages
@@ -116,10 +129,10 @@ def _prepare_encoder_side(model: Bridge, recipe: Recipe, is_new_task: bool) -> N
         model.add_llm_lora(**recipe.lora)
 
 
-def _settings(recipe: Recipe, model: Bridge, data: object, processes: int) -> dict[str, Any]:
+def _settings(recipe: Recipe, model: Bridge, data: object) -> dict[str, Any]:
     """What must be the same for a run to resume. Data and models count by content, not by name."""
     by_content = ("output_dir", "overwrite", "data", "validation_data", "task_data", *recipe.backbones)
     settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
     settings["start_from"] = recipe.start_from and weight_checksum(model.encoder_mapping)
     checksums = {role: record["checksum"] for role, record in model.config.backbones.items()}
-    return settings | checksums | {"data": digest(data), "number of processes": processes}
+    return settings | checksums | {"data": digest(data)}

@@ -15,16 +15,17 @@ from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
 from ...data.collator import XBridgeCollator
-from ...models.xbridge.losses import LOSS_NAMES, count_loss_items
+from ...models.xbridge.losses import LOSS_NAMES, count_loss_items, english_labels
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ...models.xbridge.packing import Packing, Rows
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.stages import STAGES
 from ...nn.cross_entropy import IGNORE_INDEX
 from ...nn.placement import is_sharded
-from ..options import option
+from ...nn.ragged import pad_ids
+from ..options import check_positive, option
 from ..trainer import BaseTrainer
-from .kept_states import KeptStates
+from .kept_states import STATE_BUFFER_GIB, KeptStates, rows_that_fit
 from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
 from .sharding import replicate_the_rest, shard_llm
 from .validation import score_outputs
@@ -40,6 +41,7 @@ class XBridgeTrainingArguments(TrainingArguments):
         None, "In stage 3, passes over the kept LLM states before they are replaced. By default, one an epoch."
     )
     state_buffer_rows: int = option(4096, "In stage 3, the most rows whose LLM states a process keeps.")
+    state_buffer_gib: float = option(STATE_BUFFER_GIB, "The most memory that those states, or a warm start's, take.")
     decoder_warm_start_steps: int = option(
         0, "In stage 3, steps of regression that fit a new decoder mapping on the first kept states."
     )
@@ -50,6 +52,7 @@ class XBridgeTrainingArguments(TrainingArguments):
     generation_num_beams: int | None = option(None, "The LLM's beams there.")
     compile_layers: bool | None = option(None, "By default, when the run is long enough to earn it back.")
     shard_llm: bool = option(False, "On several processes, shards the frozen LLM's layers with FSDP2.")
+    logging_nan_inf_filter: bool = option(False, "Checking each loss waits for the GPU, and hides a divergence.")
     remove_unused_columns: bool = option(False, "Rows hold text, all of which the collator needs.")
     ddp_find_unused_parameters: bool | None = option(False, "Each stage uses all that it trains.")
     ddp_broadcast_buffers: bool | None = option(False, "No buffer changes in training.")
@@ -57,6 +60,7 @@ class XBridgeTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         if self.state_buffer_rows < 1 or (self.state_passes is not None and self.state_passes < 1):
             raise ValueError("`state_buffer_rows` and `state_passes` must be at least 1.")
+        check_positive(self, "state_buffer_gib")
         if self.shard_llm and self.predict_with_generate:
             raise ValueError(
                 "Under `shard_llm` all processes must generate in step, which `predict_with_generate` cannot. Leave "
@@ -130,7 +134,7 @@ class XBridgeTrainer(BaseTrainer):
         self._schedule = schedule = self._plan()
         batches = ScheduledBatches(schedule, self.train_dataset, collator)
         self._expect_work(batches[0], self._total_batches() / schedule.passes)
-        if schedule.passes > 1 or (self._llm_states_are_fixed() and self.options.decoder_warm_start_steps):
+        if self._keeps_states(schedule.passes):
             self.kept_states = KeptStates(self.bridge, collator, schedule.batch_size)
         return ScheduledLoader(
             batches,
@@ -142,7 +146,7 @@ class XBridgeTrainer(BaseTrainer):
 
     def _expect_work(self, batch: dict[str, Any], count: float) -> None:
         prompts = Packing.of(Rows.of(batch["prompt_ids"], batch["prompt_attention_mask"]))
-        tokens = len(prompts.to_packed) + int((batch["labels"] != IGNORE_INDEX).sum())
+        tokens = len(prompts.to_packed) + int((english_labels(batch) != IGNORE_INDEX).sum())
         passes = 1 if self._llm_states_are_fixed() else 2  # forward, and back to the inputs
         self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.llm_runner.flops_a_token
 
@@ -158,9 +162,24 @@ class XBridgeTrainer(BaseTrainer):
         args, rows, batch_size = self.args, len(self.train_dataset), self._train_batch_size
         total, per_epoch = self._total_batches(), self._batches_an_epoch()
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
-        block_batches = max(1, min(self.options.state_buffer_rows // batch_size, math.ceil(total / passes)))
+        most_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
+        # A block holds whole optimiser steps, so that a step has the same rows however it is split into batches.
+        accumulation = args.gradient_accumulation_steps
+        steps = most_rows // (batch_size * accumulation) if most_rows < rows else math.ceil(per_epoch / accumulation)
+        block_batches = min(steps, math.ceil(total / passes / accumulation)) * accumulation
+        block_batches = block_batches or max(1, most_rows // batch_size)
         seed = args.seed if args.data_seed is None else args.data_seed
         return Schedule(rows, batch_size, block_batches, passes, seed, args.world_size, args.process_index)
+
+    def _keeps_states(self, passes: int) -> bool:
+        return passes > 1 or (self._llm_states_are_fixed() and self.options.decoder_warm_start_steps > 0)
+
+    def _rows_that_fit(self) -> int:
+        bridge = self.bridge
+        token_bytes = (bridge.config.state_width or bridge.llm.config.hidden_size) * bridge.llm.dtype.itemsize
+        if self.options.decoder_warm_start_steps:  # It holds a target for each state.
+            token_bytes += bridge.translator.config.d_model * bridge.translator.dtype.itemsize
+        return rows_that_fit(self.processing_class, self.train_dataset, token_bytes, self.options.state_buffer_gib)
 
     def _llm_states_are_fixed(self) -> bool:
         return not STAGES[self.bridge.config.stage].encoder_side
@@ -185,8 +204,8 @@ class XBridgeTrainer(BaseTrainer):
             block_rows = [self.train_dataset[index] for index in block.tolist()]
             self.kept_states.fill(block_rows, progress=not self.args.disable_tqdm and self.is_local_process_zero())
             if batch_number == 0 and (steps := self.options.decoder_warm_start_steps):
-                states = self.kept_states.gather(block_rows)
-                warm_start_decoder(self.bridge, self.processing_class, block_rows, states, steps, self.args.seed)
+                kept = self.kept_states
+                warm_start_decoder(self.bridge, self.processing_class, kept.rows, kept.states, steps, self.args.seed)
                 broadcast([parameter.data for parameter in self.bridge.decoder_mapping.parameters()])
         return self.kept_states.gather(rows)
 
@@ -229,7 +248,15 @@ class XBridgeTrainer(BaseTrainer):
         output: Any = self.bridge.generate(**inputs, **settings, max_new_tokens=self.options.generation_max_length)
         if "target_ids" in inputs:
             return loss, output.sequences, inputs["target_ids"]
-        return loss, output.english_sequences, inputs["labels"]
+        return loss, *map(self._as_the_processor_decodes, (output.english_sequences, inputs["labels"]))
+
+    def _as_the_processor_decodes(self, english_ids: Tensor) -> Tensor:
+        """Where a bridge has a decoder, `batch_decode` reads the translator's ids and not the LLM's."""
+        processor = self.processing_class
+        if processor is None or not processor.use_decoder:
+            return english_ids
+        rows = processor.translator_vocabulary.targets(processor.decode_english(english_ids))
+        return pad_ids(rows, IGNORE_INDEX)[0].to(english_ids.device)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)

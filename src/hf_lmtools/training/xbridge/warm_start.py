@@ -16,7 +16,8 @@ from ...models.xbridge.translators import Translator
 from ...nn.precision import autocast_to
 from ...nn.ragged import pad_ids
 from ...text.languages import ENGLISH
-from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, gloss, on_device, pool_onto_llm_tokens
+from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, gloss, on_device, pool_onto_llm_tokens, token_counts
+from .kept_states import STATE_BUFFER_GIB
 
 ENCODER_TOKENS_PER_STEP = 1024
 DECODER_TOKENS_PER_STEP = 512
@@ -26,16 +27,25 @@ MAX_AVERAGED_LANGUAGES = 8
 
 
 def warm_start_encoder(
-    model: Bridge, processor: XBridgeProcessor, corpus: Corpus, steps: int = 2000, seed: int = 0
+    model: Bridge,
+    processor: XBridgeProcessor,
+    corpus: Corpus,
+    steps: int = 2000,
+    seed: int = 0,
+    max_gib: float = STATE_BUFFER_GIB,
 ) -> None:
     """Teaches the encoder mapping to turn each source token into the LLM's embedding of its English counterpart.
 
-    The LLM then reads a word-for-word gloss from the first step. The encoder's states for all of `corpus` are held
-    in memory.
+    The LLM then reads a word-for-word gloss from the first step. The encoder's states for `corpus` are held in memory,
+    so only a sample of it is used if they would take more than `max_gib`.
     """
-    sides = gloss(model, processor, corpus).values()
-    states, token_ids = torch.cat([side.states for side in sides]), torch.cat([side.llm_ids for side in sides])
-    del sides
+    reader = model.translator if model.encoder is None else model.encoder
+    most_tokens = max_gib * 2**30 / (reader.config.hidden_size * reader.dtype.itemsize)
+    if (tokens := token_counts(processor, corpus).sum(0)).sum() > most_tokens:
+        order = torch.randperm(len(corpus), generator=torch.Generator().manual_seed(seed))
+        corpus = corpus.select(order[: max(1, int((tokens[order].cumsum(0) <= most_tokens).sum()))].tolist())
+    states, sides = gloss(model, processor, corpus)
+    token_ids = torch.cat([side.llm_ids for side in sides.values()])
     embedding, mapping = model.llm.get_input_embeddings(), model.encoder_mapping
 
     def loss(picks: Tensor) -> Tensor:
@@ -46,6 +56,7 @@ def warm_start_encoder(
 
     width = mapping.block.up.out_features
     _regress(mapping.block, width, loss, len(states), ENCODER_TOKENS_PER_STEP, steps, seed, "encoder")
+    model.note_training(encoder_side=True)
 
 
 def warm_start_decoder(
@@ -55,7 +66,8 @@ def warm_start_decoder(
 
     The decoder already writes all its languages from those, so languages that were never trained gain as much.
     """
-    vocabulary, answer_ids, targets = processor.translator_vocabulary, [], []
+    vocabulary, answer_ids, filled = processor.translator_vocabulary, [], 0
+    all_targets = llm_states.new_empty(len(llm_states), model.translator.config.d_model, dtype=model.translator.dtype)
     translator = Translator(model.translator)
     # T5's states depend on the target language, and their mean serves all languages far better than any one does.
     languages = list(dict.fromkeys(pick(row["tgt_lang"], 0) for row in rows))
@@ -71,8 +83,9 @@ def warm_start_decoder(
         batch = torch.arange(len(english), device=model.device)
         pooled[batch, llm_mask.sum(1) - 1] = states[batch, mask.sum(1) - 1].float()  # one end token for the other
         answer_ids.append(llm_ids[llm_mask.bool()])
-        targets.append(pooled[llm_mask.bool()].to(states.dtype))
-    all_ids, all_targets = torch.cat(answer_ids), torch.cat(targets)
+        all_targets[filled : filled + len(answer_ids[-1])] = pooled[llm_mask.bool()]
+        filled += len(answer_ids[-1])
+    all_ids = torch.cat(answer_ids)
 
     def loss(picks: Tensor) -> Tensor:
         with model.autocast():
@@ -80,6 +93,7 @@ def warm_start_decoder(
 
     width = model.decoder_mapping.first.up.out_features
     _regress(model.decoder_mapping, width, loss, len(all_ids), DECODER_TOKENS_PER_STEP, steps, seed, "decoder")
+    model.note_training(encoder_side=False)
 
 
 def _regress(

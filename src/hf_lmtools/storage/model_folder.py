@@ -1,0 +1,182 @@
+"""A folder that a command saves a model into, and that may hold the user's own files too.
+
+The folder keeps a record of what commands wrote there, by content. Only those files are ever replaced or deleted.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from .atomic import flush_to_disk, write_atomically
+
+CONFIG_FILE, SCORES_FILE = "config.json", "validation.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json"),
+    *("vocab.json", "added_tokens.json", "sentencepiece.bpe.model"),  # These are M2M100's.
+)
+SAVED_FILES = (
+    *(CONFIG_FILE, "generation_config.json", "model.safetensors", "model.safetensors.index.json"),
+    *("model-?????-of-?????.safetensors", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    "processor_config.json",
+    *(f"{role}_tokenizer/{name}" for role in ("translator", "encoder") for name in TOKENIZER_FILES),
+)
+# Transformers would load these as a part of the model, whether or not they were saved with it.
+LOADED_FILES = ("adapter_config.json", "added_tokens.json", "special_tokens_map.json", "chat_template.json")
+
+
+class ModelFolder:
+    """Checks that a model can be saved at `path`, locks the folder, and swaps one model for another."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._private = self.path / ".hf-lmtools"
+        self._record_file, self._swap_file = self._private / "files.json", self._private / "swap.json"
+        self._staged, self._lock = self._private / "staged", self._private / "lock"
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"{self.path} is a file. Pass a folder as `output_dir`.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other commands out, and first completes a swap that a kill interrupted."""
+        new_folders = [each for each in (self._private, self.path, *self.path.parents) if not each.exists()]
+        self._private.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._lock).acquire(blocking=False)
+        except Timeout:
+            raise FileExistsError(f"Another run is writing to {self.path}. Pass another `output_dir`.") from None
+        with lock:
+            try:
+                self._complete_swap()
+                yield
+            finally:
+                if new_folders and not self._record_file.exists():  # A command that saved nothing leaves nothing.
+                    with suppress(OSError):
+                        self._lock.unlink()
+                        for folder in new_folders:
+                            folder.rmdir()
+
+    def own_files(self) -> set[str]:
+        """The files that a command wrote here, and that still hold what it wrote."""
+        return {name for name, digest in self._record().items() if digest and _digest(self.path / name) == digest}
+
+    def check_is_free(self, names: Iterable[str] = ()) -> None:
+        """Raises if a file of the user's would be replaced by a model or by `names`, or would load as a part of it."""
+        own = self.own_files()
+        wanted = {*names, *self._record(), *self._matching((*SAVED_FILES, *LOADED_FILES))}
+        if in_the_way := sorted({path for name in wanted - own if (path := self._obstacle(name))}):
+            raise FileExistsError(
+                f"{in_the_way[0]} is in the way of the model, and hf-lmtools did not write it as it is now. Move it, "
+                "or pass another `output_dir`."
+            )
+
+    def check_keeps(self, inputs: Mapping[str, Any]) -> None:
+        """Raises if saving would replace a model in one of the folders `inputs`, which are given by option name."""
+        folders = {(self.path / name).parent.resolve() for name in (*self._record(), CONFIG_FILE)}
+        for option, source in inputs.items():
+            if isinstance(source, str | Path) and Path(source).resolve() in folders:
+                raise ValueError(f"Saving in {self.path} would replace the `{option}`. Pass another `output_dir`.")
+
+    def replace_model(
+        self, save: Callable[[Path], object], moved: Mapping[str, Path] | None = None, spent: Iterable[Path] = ()
+    ) -> None:
+        """Saves a model aside and then swaps it in. A kill leaves the old model whole, or a swap to complete.
+
+        Args:
+            save: writes the model into the folder that it is given.
+            moved: further files from inside the folder, by the names that they get.
+            spent: files inside the folder to delete once the model is in place.
+        """
+        shutil.rmtree(self._staged, ignore_errors=True)
+        self._staged.mkdir()
+        try:
+            save(self._staged)
+            sources = {_name(path, self._staged): path for path in self._staged.rglob("*") if path.is_file()}
+            sources |= moved or {}
+            self.check_is_free(sources)
+            for path in sources.values():
+                flush_to_disk(path)
+        except BaseException:
+            shutil.rmtree(self._staged, ignore_errors=True)
+            raise
+        swap = {
+            "old": {name: _digest(self.path / name) for name in self.own_files()},
+            "new": {name: _digest(path) for name, path in sources.items()},
+            "sources": {name: _name(path, self.path) for name, path in sources.items()},
+            "spent": [_name(path, self.path) for path in spent],
+        }
+        write_atomically(self._swap_file, json.dumps(swap))
+        self._complete_swap()
+
+    def delete(self, path: Path) -> None:
+        """Deletes a file, and the folders that this leaves empty."""
+        path.unlink(missing_ok=True)
+        for parent in path.relative_to(self.path).parents[:-1]:
+            with suppress(OSError):
+                (self.path / parent).rmdir()
+
+    def _complete_swap(self) -> None:
+        """Can be repeated from any point. The config goes first and comes last, so a mix of two models never loads."""
+        if not self._swap_file.exists():
+            return
+        swap = json.loads(self._swap_file.read_bytes())
+        waiting = {name: path for name, source in swap["sources"].items() if (path := self.path / source).exists()}
+        for name in sorted(swap["old"], key=CONFIG_FILE.__ne__):
+            if (name in waiting or name not in swap["new"]) and _digest(self.path / name) == swap["old"][name]:
+                self.delete(self.path / name)
+        for name in sorted(waiting, key=CONFIG_FILE.__eq__):
+            if obstacle := self._obstacle(name):
+                raise FileExistsError(f"{obstacle} is in the way of a finished model. Move it, and run this again.")
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            waiting[name].replace(self.path / name)
+        for name in (*swap["sources"].values(), *swap["spent"]):
+            self.delete(self.path / name)
+        write_atomically(self._record_file, json.dumps(swap["new"], indent=2))
+        self._swap_file.unlink()
+
+    def _record(self) -> dict[str, str | None]:
+        if self._record_file.exists():
+            return json.loads(self._record_file.read_bytes())
+        return {name: _digest(self.path / name) for name in self._files_of_an_unrecorded_run()}
+
+    def _files_of_an_unrecorded_run(self) -> list[str]:
+        """The first release kept no record. Its runs are known by their config and their scores."""
+        try:
+            config, scores = (json.loads((self.path / name).read_bytes()) for name in (CONFIG_FILE, SCORES_FILE))
+            are_scores = all(isinstance(each, float | dict) for each in scores.values())
+            if not (are_scores and config["model_type"] in ("xbridge", "lmtools")):
+                return []
+            entries = [path for kind in ("modeling", "processing") for path in self.path.glob(f"{kind}_*.py")]
+            entries = [path for path in entries if path.stem.endswith(config["model_type"])]
+            code = [Path(path) for entry in entries for path in (entry, *get_relative_import_files(entry))]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return []
+        return [*self._matching((*SAVED_FILES, SCORES_FILE)), *(path.name for path in code)]
+
+    def _matching(self, patterns: Iterable[str]) -> list[str]:
+        return [_name(path, self.path) for pattern in patterns for path in self.path.glob(pattern)]
+
+    def _obstacle(self, name: str) -> Path | None:
+        """Whatever has this name already, or is no plain folder where one of its parents should be."""
+        parents = (self.path / parent for parent in PurePosixPath(name).parents[:-1])
+        blocked = (path for path in parents if path.is_symlink() or path.is_file())
+        return next(blocked, self.path / name if os.path.lexists(self.path / name) else None)
+
+
+def _name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix()
+
+
+def _digest(path: Path) -> str | None:
+    if path.is_symlink() or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
