@@ -109,6 +109,14 @@ def test_a_spreadsheets_accident_is_no_maths_answer(tmp_path, cell):
         read_maths(write(tmp_path / "mgsm_de.tsv", f"One and one?\t2\nHalf?\t{cell}\n"), ["de"])
 
 
+@pytest.mark.parametrize(
+    ("row", "message"), [("Total\t2", "is not a question"), ("How much?\t70.000", "70000 or 70.0000")]
+)
+def test_a_total_and_a_point_that_may_group_thousands_are_refused(tmp_path, row, message):
+    with pytest.raises(ValueError, match=message):
+        read_maths(write(tmp_path / "mgsm_de.tsv", f"One and one?\t2\n{row}\n"), ["de"])
+
+
 def test_an_archive_that_is_cut_or_too_large_and_a_spreadsheet_are_refused_as_such(tmp_path, monkeypatch):
     path = write(tmp_path / "a.txt.gz", "A dog runs.\n" * 1000)
     (tmp_path / "cut.txt.gz").write_bytes(path.read_bytes()[:-9])

@@ -11,6 +11,7 @@ from tests.hub.outputs import AUTO_CLASSES, BRIDGE, load, outputs
 FIXTURES = Path(__file__).parents[1] / "fixtures/format_1"
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("name", AUTO_CLASSES)
 def test_a_checkpoint_of_format_1_gives_its_outputs(name, monkeypatch):
     monkeypatch.chdir(FIXTURES)  # the bridge names the folder `llm` and checks its weights, and holds its translator

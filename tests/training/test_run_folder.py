@@ -155,6 +155,8 @@ def test_a_run_that_diverges_fails_and_leaves_the_good_model(tmp_path, kind):
     before = contents(tmp_path / "out")
     with pytest.raises(ValueError, match="Training diverged"):
         train(dataclasses.replace(recipe, overwrite=True, training=recipe.training | {"learning_rate": 1e30}))
+    with pytest.raises(ValueError, match="`overwrite`"):  # The failed run's permission is not passed on to another.
+        train(recipe)
     assert before.items() <= contents(tmp_path / "out").items()
 
 

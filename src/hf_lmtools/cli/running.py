@@ -1,6 +1,7 @@
 """Runs one command: results to stdout, progress to stderr, and a mistake as one line."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import sys
@@ -38,12 +39,14 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
     except Exception as error:
         if args.get("debug", "--debug" in arguments):
             traceback.print_exc()
-        print("hf-lmtools:", _one_line(error, name), file=sys.stderr)
-        return 2 if isinstance(error, ArgumentError) else 1
+        message, status = _one_line(error, name), 2 if isinstance(error, ArgumentError) else 1
     except KeyboardInterrupt:
-        print("hf-lmtools: interrupted." + " The same command resumes it." * name.startswith("train"), file=sys.stderr)
-        return 130
-    return 0
+        message, status = "interrupted." + " The same command resumes it." * name.startswith("train"), 130
+    else:
+        return 0
+    gc.collect()  # An abandoned progress bar would otherwise draw itself once more, after the message.
+    print("hf-lmtools:", message, file=sys.stderr)
+    return status
 
 
 def _one_line(error: Exception, command: str) -> str:

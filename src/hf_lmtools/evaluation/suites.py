@@ -30,6 +30,7 @@ from ..text.spans import NUMBER
 
 QUESTION_COLUMNS = ("question", "problem", "query", "prompt", "text")
 NUMBER_COLUMNS = ("answer_number", "final_answer", "correct_answer", "answer", "number", "target", "output")
+MIN_QUESTION_LETTERS = 8
 NAME_FILLERS = {"mgsm", "xlsum", "test", "val", "valid", "validation", "dev", "devtest"}
 
 
@@ -80,10 +81,13 @@ def read_maths(data: Path, languages: Sequence[str]) -> list[Suite]:
         for place, cells in _problems(path):
             if len(cells) != 2:
                 raise ValueError(f"{path}, {place}: expected a question, a tab and a number, with no header.")
+            if len(cells[0]) < MIN_QUESTION_LETTERS and cells[0].isalpha():  # A spreadsheet's total looks like this.
+                raise ValueError(f"{path}, {place}: {cells[0]!r} is not a question. Remove the row.")
+            if regex.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cells[1]):
+                readings = f"{cells[1].replace('.', '')} or {cells[1]}0"
+                raise ValueError(f"{path}, {place}: the point in {cells[1]} may group thousands. Write {readings}.")
             if (number := _reference_number(cells[1])) is None:
-                raise ValueError(
-                    f"{path}, {place}: the answer {cells[1]!r} is not a number. Correct it, or remove the row."
-                )
+                raise ValueError(f"{path}, {place}: the answer {cells[1]!r} is not a number. Correct it.")
             questions.append(cells[0])
             numbers.append(number)
         references = {ENGLISH: numbers, language: [respell(number, ENGLISH, language) for number in numbers]}

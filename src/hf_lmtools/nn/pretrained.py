@@ -47,7 +47,13 @@ def base_of(name: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 def load_config(name: str, **options: Any) -> Any:
     base, options = base_of(name, options)
-    return AutoConfig.from_pretrained(base, **hub_options(options), trust_remote_code=options.get("trust_remote_code"))
+    trust = options.get("trust_remote_code")
+    try:
+        return AutoConfig.from_pretrained(base, **hub_options(options), trust_remote_code=trust)
+    except OSError as error:
+        if Path(base).is_dir():
+            raise
+        raise OSError(f"There is no folder {base}, and no such model could be fetched from the Hub. {error}") from error
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:

@@ -124,7 +124,8 @@ class RunFolder:
 
     def _discard(self, phases: Sequence[str], changed: list[str]) -> None:
         has_work = any(self._weights(phase).exists() or self.last_checkpoint(phase) for phase in phases)
-        if has_work and not self.overwrite:
+        would_replace_a_model = bool(changed) and (self.path / CONFIG_FILE).exists()
+        if (has_work or would_replace_a_model) and not self.overwrite:
             raise ValueError(
                 f"{self.path} holds an interrupted run whose {', '.join(changed)} differed. Repeat its settings to "
                 "resume it, or pass another `output_dir`, or `overwrite` to do the affected phases again."

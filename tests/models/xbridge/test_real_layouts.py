@@ -258,3 +258,13 @@ def test_the_processors_options_take_effect_or_are_refused(backbones):
     for kind in (Bridge, XBridgeProcessor):
         with pytest.raises(ValueError, match="`revisions` names 'lm'"):
             kind.from_backbones(*sources, revisions={"lm": "main"})
+
+
+def test_a_template_that_reads_only_content_parts_gives_the_same_prompts(backbones):
+    plain, of_parts, translator = (
+        tiny.llm_tokenizer(),
+        tiny.llm_tokenizer(),
+        hf.AutoTokenizer.from_pretrained(backbones["nllb"]),
+    )
+    of_parts.chat_template = plain.chat_template.replace("m.content", "m.content[0].text")
+    assert XBridgeProcessor(of_parts, translator).to_dict() == XBridgeProcessor(plain, translator).to_dict()

@@ -8,4 +8,4 @@ warm_start: {encoder_steps: 20000, decoder_steps: 4000}
 stage1: {device_batch_size: 16, max_steps: 4000}
 stage1_decoder: {max_steps: 3000, state_passes: 3}
 stage2: {device_batch_size: 2}
-training: {state_buffer_rows: 16384}
+training: {state_buffer_rows: 16384}  # `state_buffer_gib` lowers this for long answers

@@ -229,10 +229,15 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / segments}
             total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
             total = total + self.config.transport_loss_weight * losses["transport_loss"]
-        if total.requires_grad and not torch.compiler.is_compiling():  # Any loop that trains sends a gradient here.
-            total.register_hook(lambda gradient: self.note_training(stage.encoder_side))
+        if total.requires_grad:
+            self._note_training_on_backward(total, stage.encoder_side)
         output = XBridgeOutput(loss=total, **losses)
         return output.to_tuple() if return_dict is False else output
+
+    @torch.compiler.disable
+    def _note_training_on_backward(self, loss: Tensor, encoder_side: bool) -> None:
+        """Every loop that trains the bridge, the user's own too, sends a gradient through its loss."""
+        loss.register_hook(lambda gradient: self.note_training(encoder_side))
 
     @torch.no_grad()
     @attention_for_any_shape()

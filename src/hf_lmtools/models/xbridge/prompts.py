@@ -120,9 +120,17 @@ def _finished_turn(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _render(tokenizer: PreTrainedTokenizerBase, *turns: tuple[str, str]) -> str:
-    messages = [{"role": role, "content": content} for role, content in turns]
-    asks = turns[-1][0] == "user"
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks, enable_thinking=False)
+    def render(as_parts: bool) -> str:
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text} for role, text in turns
+        ]
+        asks = turns[-1][0] == "user"
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=asks, enable_thinking=False
+        )
+
+    # Some multimodal models' templates read only a list of parts, and drop a plain string.
+    return rendered if turns[-1][1] in (rendered := render(as_parts=False)) else render(as_parts=True)
 
 
 def _chat(tokenizer: PreTrainedTokenizerBase, system: str, user: str) -> str:
