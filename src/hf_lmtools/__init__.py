@@ -53,6 +53,7 @@ from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from .models.xbridge.processing_xbridge import XBridgeProcessor
 from .nn.hub_ready import HubReady
 from .pipelines.xbridge import XBridgePipeline
+from .text.rendering import translate_document
 
 if TYPE_CHECKING:
     from .training.public import *  # noqa: F403
@@ -113,6 +114,7 @@ __all__ = [
     "tokenizer_for",
     "train_bridge",
     "train_lm",
+    "translate_document",
     "untie_head",
     "warm_start_encoder",
 ]

@@ -35,7 +35,10 @@ def test_a_table_comes_back_with_its_columns_and_each_rows_language(generate, tm
 
 def test_a_full_disk_leaves_the_source_that_was_to_be_replaced(generate, tmp_path, monkeypatch):
     (path := tmp_path / "notes.md").write_text("Ein Hund rennt.\n")
-    command, write = [*generate, f"--input={path}", f"--output={path}", "--overwrite"], Path.write_bytes
+    command, write = (
+        [*generate, f"--input={path}", f"--output={path}", "--overwrite", "--tgt_lang=fr"],
+        Path.write_bytes,
+    )
 
     def fill_the_disk(path, content):
         write(path, content[:2])

@@ -64,6 +64,7 @@ def test_one_sentence_through_the_mappings_is_what_the_model_generates(pipe):
         "tgt_lang": "fr",
         "route": "mappings",
         "truncated": True,
+        "warnings": [],
     }
 
 
@@ -94,8 +95,30 @@ def test_several_languages_a_text_are_what_each_gives_alone(pipe, route):
 
 
 @pytest.mark.parametrize("route", [*ROUTES, "cascade/mappings"])
-def test_layout_numbers_code_and_markup_survive_even_random_weights(pipe, route):
+def test_layout_code_and_tags_survive_even_random_weights_and_the_rest_is_reported(pipe, route):
     assert_all_survives(pipe, route=route)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_glossary_holds_in_a_translation_on_every_route(pipe, route):
+    glossary = {"Red Rocket": None, "dog": {"de": "Hund", "fr": "toutou"}}
+    (answer,) = pipe("Ein Hund sieht Red Rocket.", src_lang="de", tgt_lang="fr", route=route, glossary=glossary)
+    assert "toutou" in answer["generated_text"] and "Red Rocket" in answer["generated_text"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_glossary_holds_in_a_request_and_its_answer(pipe, monkeypatch, route):
+    prompts, options = prompts_of(pipe, monkeypatch), saying(pipe, "It is a puppy.")
+    glossary = {"puppy": {"de": "Welpe", "fr": "chiot"}}
+    (answer,) = pipe(
+        "Ein Welpe?", src_lang="de", tgt_lang="fr", task="answer", route=route, glossary=glossary, **options
+    )
+    assert "puppy" in prompts[0] and "chiot" in (prompts[0] if route == "direct" else answer["generated_text"])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_text_in_the_wanted_language_is_not_translated(pipe, route):
+    assert pipe(GERMAN[0], src_lang="de", tgt_lang="German", route=route)[0]["generated_text"] == GERMAN[0]
 
 
 def test_fifty_paragraphs_come_back_as_fifty_with_work_that_grows_in_step(pipe):
@@ -117,7 +140,12 @@ def test_an_answer_is_decoded_by_segment_from_one_pass_and_keeps_its_layout(pipe
     (answer,) = pipe(GERMAN[0], tgt_lang="fr", task="answer", route=route, **saying(pipe, ANSWER))
     lines = answer["generated_text"].split("\n")
     assert len(prompts) == 1 and answer["english_text"] == ANSWER
-    assert "417" in lines[0] and lines[1] == "" and lines[2].startswith("1. ") and "`a. B`" in lines[2]
+    assert (
+        "417 is missing" in answer["warnings"][0]
+        and lines[1] == ""
+        and lines[2].startswith("1. ")
+        and "`a. B`" in lines[2]
+    )
     assert lines[4:7] == ["```", "x = 1", "```"] and "rains" not in lines[0] and "cat" not in lines[7]
 
 

@@ -12,7 +12,7 @@ from .loading import add_backbone_arguments, add_loading_arguments, chosen_devic
 
 FOR_A_BRIDGE = (
     *("llm", "translator", "encoder", "check_weights", "system_prompt", "max_new_tokens", "num_beams", "generation"),
-    *("decoder", "repair", "batch_size"),
+    *("decoder", "repair", "glossary", "batch_size"),
 )
 
 

@@ -23,6 +23,7 @@ from .outputs import check_output_file, write_output_file
 
 logger = logging.getLogger(__name__)
 
+MAX_LOGGED_WARNINGS = 20
 TEXT_COLUMNS = ("messages", "text", "source", "prompt", "question")
 
 
@@ -157,8 +158,16 @@ def _settle_languages(items: list[Item], router: Router, system_prompt: str | No
         requests = make_requests(texts, router, sources, None, targets or None, system_prompt)  # type: ignore[arg-type]
         for index, request in zip(indices, requests, strict=True):
             items[index].source = request.source
+            _log(request.warnings)
             routes |= {f"{way.source} -> {way.target} by {way.name}": None for way in request.ways if request.text}
     logger.info("\n".join(routes))
+
+
+def _log(warnings: list[str]) -> None:
+    for warning in warnings[:MAX_LOGGED_WARNINGS]:
+        logger.warning(warning)
+    if len(warnings) > MAX_LOGGED_WARNINGS:
+        logger.warning("There are %d more warnings. --json shows them all.", len(warnings) - MAX_LOGGED_WARNINGS)
 
 
 def _answered(bridge: Any, items: list[Item], progress: bool, options: dict[str, Any]) -> list[list[Answer]]:
@@ -168,6 +177,7 @@ def _answered(bridge: Any, items: list[Item], progress: bool, options: dict[str,
         answers = bridge(texts, src_lang=sources, tgt_langs=targets or None, progress=progress, **options)
         for index, answer in zip(indices, answers, strict=True):
             rows[index] = answer if targets else [answer]
+    _log([warning for row in rows for answer in row for warning in answer["warnings"]])
     if cut := sum(any(answer["truncated"] for answer in row) for row in rows):
         logger.warning("%d of %d answers were cut at a token limit. --json shows which.", cut, len(rows))
     return rows
@@ -178,6 +188,7 @@ def _streamed(bridge: Any, items: list[Item], kind: str, options: dict[str, Any]
         others = {name: cell for name, cell in item.columns.items() if not _holds_texts(name)}
         for piece in bridge.stream(item.text, src_lang=item.source, tgt_lang=next(iter(item.targets), None), **options):
             yield from [piece["generated_text"]] if kind == TEXT else as_records([record_of(others, piece)], kind)
+            _log(piece["warnings"])
             if piece["truncated"]:
                 logger.warning("\nThe answer was cut at a token limit.")
         yield "\n" if kind == TEXT else ""

@@ -10,8 +10,9 @@ from tqdm.auto import tqdm
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.checksum import weight_checksum
-from ..pipelines.answering import answer_texts
+from ..pipelines.answering import Answer, answer_texts
 from ..text.languages import ENGLISH
+from ..text.quantities import checked_numbers
 from .cache import shows_progress, written_shards
 from .collator import chat_of
 from .corpus import Row
@@ -31,8 +32,8 @@ def complete_task_rows(
     """Returns training rows for what `read_task_rows` read. What the models write is cached on disk.
 
     Each English request is put into `languages_per_row` of `languages`, in turn, or into all. A row is dropped if
-    its answer or a translation ran into a token limit. The processes of an `accelerator` share the work, and each
-    must make the same call.
+    its answer or a translation ran into a token limit, or has a wrong number. The processes of an `accelerator` share
+    the work, and each must make the same call.
     """
     fill = partial(_fill, model, processor, accelerator)
     rows = [dict(row) for row in rows]
@@ -57,6 +58,13 @@ def complete_task_rows(
     return [row for row in spread if row["source"] and row.get("target", True)]
 
 
+def _is_sound(answer: Answer) -> bool:
+    """A translation with a wrong number would teach the bridge to change numbers."""
+    if answer["truncated"] or not answer["warnings"]:
+        return not answer["truncated"]
+    return checked_numbers(answer["english_text"], ENGLISH, answer["generated_text"], answer["tgt_lang"])[1] is None
+
+
 def _fill(
     model: XBridgeForConditionalGeneration,
     processor: XBridgeProcessor,
@@ -67,7 +75,7 @@ def _fill(
     targets: list[str],
     options: dict[str, Any],
 ) -> None:
-    """Sets each row's `column` to the answer for its English text, or to nothing where that was cut off."""
+    """Sets each row's `column` to the answer for its English text, or to nothing where that is unsound."""
     if not rows:
         return
     writer = model.translator if options["task"] == "translate" else model.llm
@@ -76,7 +84,7 @@ def _fill(
 
     def write(shard: list[Any], languages: list[str]) -> list[str]:
         answers = answer_texts(model, processor, shard, src_lang=ENGLISH, tgt_lang=languages, **options)
-        return ["" if answer["truncated"] else answer["generated_text"] for (answer,) in answers]
+        return [answer["generated_text"] if _is_sound(answer) else "" for (answer,) in answers]
 
     starts = range(0, len(rows), SHARD_TEXTS)
     parts = ((texts[start : start + SHARD_TEXTS], targets[start : start + SHARD_TEXTS]) for start in starts)

@@ -68,7 +68,7 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
     def reply(history: Messages, text: str, source: str, target: str, task: str, route: str) -> Iterator[tuple]:
         request, answer = {"role": "user", "content": text}, {"role": "assistant", "content": "", "english_text": ""}
         options = {"src_lang": source.strip() or None, "tgt_lang": target.strip() or None, "task": task, "route": route}
-        shown = [*history, request, answer]
+        shown, warnings = [*history, request, answer], []
         with _mistakes_shown():
             if not text.strip():
                 raise ValueError("The message is empty. Type something first.")
@@ -77,7 +77,14 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
                 answer["english_text"] += piece["english_text"] or ""
                 languages = " to ".join(language_name(piece[side]) for side in ("src_lang", "tgt_lang"))
                 note = f"{languages}, by {piece['route']}" + ", cut at the token limit" * piece["truncated"]
-                yield shown, _escaped(shown, "content"), _escaped(shown, "english_text"), "", note
+                warnings += piece["warnings"]
+                yield (
+                    shown,
+                    _escaped(shown, "content"),
+                    _escaped(shown, "english_text"),
+                    "",
+                    "\n".join([note, *warnings]),
+                )
 
     text.submit(reply, [history, text, source, target, task, route], [history, *panes, text, status])
     for pane in panes:

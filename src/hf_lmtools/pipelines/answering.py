@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from ..models.xbridge.limits import Texts
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..nn.ragged import batches_by_length
+from ..text.glossary import Glossary, Terms
 from ..text.languages import ENGLISH, is_english
-from ..text.layout import Layout, Range
+from ..text.layout import Layout
 from ..text.rendering import Job, Unit, Written, render
+from ..text.spans import Range
 from .engines import Draft, Engines
 from .requests import Chat, Request, is_chat, make_requests
 from .routing import CASCADE, DIRECT, MAPPINGS, Router, Way
@@ -27,6 +30,7 @@ Messages = list[dict[str, Any]]
 Reply = dict[str, Written]
 """A request's answer by language; in English too, unless no route led through it."""
 Watch = Callable[[str, Callable[[], Draft]], None]
+RETRY_SETTINGS = {"num_beams": 4}
 READERS = {MAPPINGS: "translator", CASCADE: "translator", DIRECT: "llm"}
 
 
@@ -49,6 +53,7 @@ def prepare(
     task: str | None = None,
     route: str | None = None,
     repair: bool = True,
+    glossary: Terms | str | Path | None = None,
     batch_size: int | None = None,
     progress: bool = False,
     decoder_kwargs: dict[str, Any] | None = None,
@@ -63,7 +68,8 @@ def prepare(
     requests = make_requests(
         texts, Router(model.config, processor, task, route), src_lang, tgt_lang, tgt_langs, system_prompt
     )
-    return Answerer(Engines(model, processor, batch_size, settings, decoder_kwargs), task, repair, progress), requests
+    engines = Engines(model, processor, batch_size, settings, decoder_kwargs)
+    return Answerer(engines, task, repair, progress, None if glossary is None else Glossary.of(glossary)), requests
 
 
 def task_for(processor: XBridgeProcessor, texts: Sequence[Any], system_prompt: str | None, task: str | None) -> str:
@@ -79,18 +85,22 @@ def task_for(processor: XBridgeProcessor, texts: Sequence[Any], system_prompt: s
 class Answerer:
     """A translation goes through the LLM one segment at a time; any other request goes whole."""
 
-    def __init__(self, engines: Engines, task: str, repair: bool, progress: bool) -> None:
+    def __init__(self, engines: Engines, task: str, repair: bool, progress: bool, glossary: Glossary | None) -> None:
+        self.glossary = glossary
         self.engines, self.processor, self.task = engines, engines.processor, task
         self.repair, self.progress, self.translates = repair, progress, task == "translate"
 
     @torch.inference_mode()
     def answer(self, requests: Sequence[Request]) -> list[list[Answer]]:
         if self.translates:
-            replies = self.translate(requests, [Job(self.source_layout(each), languages_of(each)) for each in requests])
+            replies = self.translate(requests, [self.job(each) for each in requests])
         else:
             self._check_lengths(requests)
             replies = self._respond(requests)
-        return [[as_answer(way, reply) for way in each.ways] for each, reply in zip(requests, replies, strict=True)]
+        return [
+            [as_answer(way, reply, each.warnings) for way in each.ways]
+            for each, reply in zip(requests, replies, strict=True)
+        ]
 
     def _check_lengths(self, requests: Sequence[Request]) -> None:
         """Refuses a request that is too long for the LLM before any model works on the others."""
@@ -106,14 +116,24 @@ class Answerer:
         """Checks every language, English too, against the source."""
 
         def respond(units: list[Unit]) -> list[list[Written]]:
-            parts = [replace(requests[job], text=requests[job].text[start:end]) for job, start, end in units]
-            return [list(reply.values()) for reply in self._respond(parts)]
+            parts = [replace(requests[unit.job], text=unit.text) for unit in units]
+            replies = self._for_retries(units)._respond(parts)
+            return [[reply[tag] for tag in unit.languages] for unit, reply in zip(units, replies, strict=True)]
 
         rendered = render(jobs, respond, self.repair)
         return [dict(zip(job.languages, row, strict=True)) for job, row in zip(jobs, rendered, strict=True)]
 
-    def source_layout(self, request: Request) -> Layout:
-        return self.layout(request.text, request.source, request.input, "encoder")
+    def job(self, request: Request) -> Job:
+        """The job of translating a request."""
+        layout = self.layout(request.text, request.source, request.input, "encoder")
+        return Job(layout, languages_of(request), None, self.glossary)
+
+    def _for_retries(self, units: Sequence[Unit]) -> "Answerer":
+        """This answerer, with beams for the translator if the units have failed once."""
+        if not units[0].is_retry:
+            return self
+        engines = replace(self.engines, decoder_settings=self.engines.decoder_settings | RETRY_SETTINGS)
+        return Answerer(engines, self.task, self.repair, False, self.glossary)
 
     def layout(self, text: str, language: str, route: str, mapped_reader: str = "translator") -> Layout:
         if route == MAPPINGS and not self.processor.split_sentences:
@@ -146,7 +166,7 @@ class Answerer:
             drafts = self.draft([requests[index] for index, _ in asked], [language for _, language in asked])
             owners, parts = [], []
             for (index, language), draft in zip(asked, drafts, strict=True):
-                replies[index][language] = Written(draft.text.strip(), draft.truncated)
+                replies[index][language] = Written(draft.text.strip(), draft.truncated, draft.warnings)
                 if language == ENGLISH:
                     owners.append(index)
                     parts.append((draft, stripped(draft.text), requests[index].ways))
@@ -159,10 +179,16 @@ class Answerer:
         route, texts = requests[0].input, [request.text for request in requests]
         decoded = [index for index, each in enumerate(requests) if any(way.output == MAPPINGS for way in each.ways)]
         if route == MAPPINGS or not self.translates:
-            chats, were_cut = self._in_english(requests)
+            chats, read = self._in_english(requests)
+            if self.glossary is not None and not self.translates:
+                for request, language, chat in zip(requests, languages, chats, strict=True):
+                    self._show_terms(request, language, chat)
             inputs = self._tokenised(requests, languages, chats)
             answers = self.engines.ask_llm(inputs, bool(decoded), texts if self.translates else (), watch)
-            return [replace(each, truncated=each.truncated or cut) for each, cut in zip(answers, were_cut, strict=True)]
+            return [
+                replace(each, truncated=each.truncated or own.truncated, warnings=own.warnings)
+                for each, own in zip(answers, read, strict=True)
+            ]
 
         sentences = [(each.text, each.source, language) for each, language in zip(requests, languages, strict=True)]
         foreign = [index for index, (_, *pair) in enumerate(sentences) if not all(map(is_english, pair))]
@@ -170,7 +196,7 @@ class Answerer:
         written = list(map(Written, texts))
         for index, translation in zip(foreign, translate([sentences[index] for index in foreign]), strict=True):
             written[index] = translation
-        drafts = [Draft(*each) for each in written]
+        drafts = [Draft(each.text, each.truncated) for each in written]
         if shown := [index for index in decoded if languages[index] == ENGLISH and written[index].text.strip()]:
             states = self.engines.show_llm(
                 [sentences[index][:2] for index in shown], [written[index] for index in shown]
@@ -196,19 +222,33 @@ class Answerer:
                 self.processor.check_may_fit_in_english([each["content"] for each in messages])
                 yield index, messages, request.source
 
-    def _in_english(self, requests: Sequence[Request]) -> tuple[list[Messages], list[bool]]:
-        """Returns the chats as the LLM reads them, and for each whether a translation in it ran into a token limit."""
-        chats, were_cut = self._chats(requests), [False] * len(requests)
+    def _in_english(self, requests: Sequence[Request]) -> tuple[list[Messages], list[Written]]:
+        """Returns the chats as the LLM reads them, and for each what went wrong in its translations."""
+        chats, read = self._chats(requests), [Written("")] * len(requests)
         foreign = [
             (index, message, source)
             for index, messages, source in self._to_translate(requests, chats)
             for message in messages
         ]
-        jobs = [Job(self.layout(message["content"], source, CASCADE), [ENGLISH]) for _, message, source in foreign]
+        jobs = [
+            Job(self.layout(message["content"], source, CASCADE), [ENGLISH], None, self.glossary)
+            for _, message, source in foreign
+        ]
         for (index, message, _), (english,) in zip(foreign, self._render(jobs, CASCADE), strict=True):
             message["content"] = english.text
-            were_cut[index] |= english.truncated
-        return chats, were_cut
+            read[index] = Written(
+                "", read[index].truncated or english.truncated, [*read[index].warnings, *english.warnings]
+            )
+        return chats, read
+
+    def _show_terms(self, request: Request, language: str, chat: Messages) -> None:
+        """Applies the glossary where no translator's text lies between the user and the LLM."""
+        assert self.glossary is not None
+        if not is_english(language):  # The LLM writes the user's language itself, and can only be told.
+            if terms := self.glossary.listed(language):
+                chat.insert(0, {"role": "system", "content": f"Use these terms exactly: {terms}."})
+        elif request.input != CASCADE:
+            chat[-1]["content"] = self.glossary.applied(chat[-1]["content"], request.source, ENGLISH)
 
     def _tokenised(self, requests: Sequence[Request], languages: Sequence[str], chats: list[Messages]) -> BatchFeature:
         sources = [request.source for request in requests]
@@ -226,27 +266,34 @@ class Answerer:
                 wanted = (way for way in ways if way.output == route and not way.skips_english)
                 if languages := list(dict.fromkeys(way.target for way in wanted if not is_english(way.target))):
                     owners.append(index)
-                    jobs.append(Job(self.layout(draft.text, ENGLISH, route), languages, part))
+                    layout = self.layout(draft.text, ENGLISH, route)
+                    jobs.append(Job(layout, languages, part, self.glossary, masks_numbers=route != MAPPINGS))
             drafts = [parts[index][0] for index in owners]
             for index, job, draft, row in zip(owners, jobs, drafts, self._render(jobs, route, drafts), strict=True):
                 for language, written in zip(job.languages, row, strict=True):
-                    replies[index][language] = Written(written.text, written.truncated or draft.truncated)
+                    replies[index][language] = Written(
+                        written.text, written.truncated or draft.truncated, [*draft.warnings, *written.warnings]
+                    )
         return replies
 
     def _render(self, jobs: Sequence[Job], route: str, drafts: Sequence[Draft] = ()) -> list[list[Written]]:
         def translate(units: list[Unit]) -> list[list[Written]]:
-            languages = [jobs[unit.job].languages for unit in units]
-            if route == MAPPINGS:
-                flat = self.engines.decode([(drafts[job], start, end) for job, start, end in units], languages)
-            else:
-                sentences = [
-                    (jobs[job].layout.text[start:end], jobs[job].layout.language, language)
-                    for job, start, end in units
-                    for language in jobs[job].languages
-                ]
-                flat = (self.engines.translate if route == CASCADE else self.engines.translate_with_llm)(sentences)
-            written = iter(flat)
-            return [[next(written) for _ in row] for row in languages]
+            engines = self._for_retries(units).engines
+            # The decoder mapping reads the LLM's states, in which no placeholder can be put. The cascade takes those.
+            decoded = [unit for unit in units if route == MAPPINGS and not unit.is_masked]
+            segments = [(drafts[unit.job], unit.start, unit.end) for unit in decoded]
+            from_states = iter(engines.decode(segments, [unit.languages for unit in decoded]))
+            sentences = [
+                (unit.text, jobs[unit.job].layout.language, language)
+                for unit in units
+                if route != MAPPINGS or unit.is_masked
+                for language in unit.languages
+            ]
+            from_text = iter((engines.translate_with_llm if route == DIRECT else engines.translate)(sentences))
+            return [
+                [next(from_states if route == MAPPINGS and not unit.is_masked else from_text) for _ in unit.languages]
+                for unit in units
+            ]
 
         return render(jobs, translate, self.repair)
 
@@ -266,7 +313,7 @@ def languages_of(request: Request) -> list[str]:
     return list(dict.fromkeys([*drafted_languages(request), *foreign]))
 
 
-def as_answer(way: Way, reply: Reply) -> Answer:
+def as_answer(way: Way, reply: Reply, warnings: Sequence[str] = ()) -> Answer:
     written = reply[ENGLISH if is_english(way.target) else way.target]
     return {
         "generated_text": written.text,
@@ -275,4 +322,5 @@ def as_answer(way: Way, reply: Reply) -> Answer:
         "tgt_lang": way.target,
         "route": way.name,
         "truncated": written.truncated,
+        "warnings": [*warnings, *written.warnings],
     }

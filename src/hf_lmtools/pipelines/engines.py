@@ -36,6 +36,8 @@ class Draft:
     truncated: bool = False
     ids: list[int] = field(default_factory=list)
     states: Tensor | None = None
+    warnings: Sequence[str] = ()
+    """About the translation of its request."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..models.xbridge.limits import Texts, per_text, targets_per_text
 from ..models.xbridge.prompts import Context
-from ..text.detection import detect_language
+from ..text.detection import Detected, detect_language
 from ..text.languages import ENGLISH, as_tag
 from .routing import DIRECT, Router, Way
 
@@ -22,6 +22,7 @@ class Request:
     """One for each language wanted. All have the same source and input route."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     """What came before it in a chat."""
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def source(self) -> str:
@@ -52,18 +53,20 @@ def make_requests(
     chats = [_split(item, index, system_prompt) for index, item in enumerate(items)]
     given = [src_lang] * len(items) if src_lang is None or isinstance(src_lang, str) else list(src_lang)
     per_text(["" if tag is None else tag for tag in given], "src_lang", len(items))
-    sources = [_detect(*chat, router) if tag in (None, "auto") else tag for chat, tag in zip(chats, given, strict=True)]
+    pairs = zip(chats, given, strict=True)
+    found = [_detect(*chat, router) if tag in (None, "auto") else Detected(tag, None) for chat, tag in pairs]
+    sources = [each.language for each in found]
     if tgt_lang is None and tgt_langs is None:
         tgt_lang = sources if router.config.has_decoder else ENGLISH
     ways: dict[tuple[str, str], Way] = {}
     requests = []
-    for (text, messages), source, targets in zip(
-        chats, sources, targets_per_text(tgt_lang, tgt_langs, len(items)), strict=True
+    for (text, messages), (source, doubt), targets in zip(
+        chats, found, targets_per_text(tgt_lang, tgt_langs, len(items)), strict=True
     ):
         for target in targets:
             if (source, target) not in ways:
                 ways[source, target] = router.way(as_tag(source), as_tag(target))
-        requests.append(Request(text, [ways[source, target] for target in targets], messages))
+        requests.append(Request(text, [ways[source, target] for target in targets], messages, [doubt] if doubt else []))
     return requests
 
 
@@ -82,10 +85,15 @@ def _split(item: Any, index: int, system_prompt: str | None) -> tuple[str, list[
     return item, messages
 
 
-def _detect(text: str, messages: list[dict[str, Any]], router: Router) -> str:
-    """A short reply in a chat goes by the user's earlier messages too."""
-    if len(text) < ENOUGH_TO_DETECT:
-        text = "\n".join([text, *(message["content"] for message in reversed(messages) if message["role"] == "user")])
-    known = getattr(router.processor.encoder_vocabulary, "reads_its_languages", False)
-    codes = router.processor.encoder_vocabulary.markers if known and router.forced.get("input") != DIRECT else None  # type: ignore[attr-defined]
-    return detect_language(text, codes, [*router.config.languages, ENGLISH])
+def _detect(text: str, messages: list[dict[str, Any]], router: Router) -> Detected:
+    """A short reply leans to the language of the user's earlier messages, and then to the bridge's."""
+    processor = router.processor
+    known = getattr(processor.encoder_vocabulary, "reads_its_languages", False)
+    codes = processor.encoder_vocabulary.markers if known and router.forced.get("input") != DIRECT else None  # type: ignore[attr-defined]
+    expected = [*router.config.languages, *processor.language_profiles, ENGLISH]
+    earlier = "\n\n".join(message["content"] for message in reversed(messages) if message["role"] == "user")
+    if len(text) < ENOUGH_TO_DETECT and earlier:
+        chat = detect_language(earlier, codes, expected, processor.language_profiles)
+        own = detect_language(text, codes, [chat.language], processor.language_profiles)
+        return chat if own.doubt or len(text.split()) < 3 else own
+    return detect_language(text, codes, expected, processor.language_profiles)

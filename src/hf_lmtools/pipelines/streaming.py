@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -13,8 +14,9 @@ import torch
 from ..nn.batch_sizes import LLM_ROWS
 from ..text.languages import ENGLISH
 from ..text.layout import Layout
-from ..text.rendering import Job, Written
-from .answering import Answer, Answerer, as_answer, drafted_languages, languages_of, stripped
+from ..text.rendering import Written
+from ..text.sentences import ends_a_sentence
+from .answering import Answer, Answerer, as_answer, drafted_languages, stripped
 from .engines import Draft
 from .requests import Request
 
@@ -70,12 +72,13 @@ def stream_answer(
 
 def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> None:
     """The first segment goes alone, so that it comes soon, and then ever more at a time."""
-    layout = answerer.source_layout(request)
+    layout, warnings = (whole := answerer.job(request)).layout, request.warnings
     ends = [0, *(end for _, end in layout.segments[:-1]), len(layout.text)]
-    jobs, size = [Job(layout, languages_of(request), part) for part in pairwise(ends)], 1
+    jobs, size = [replace(whole, part=part) for part in pairwise(ends)], 1
     while batch := jobs[:size]:
         for reply in answerer.translate([request] * len(batch), batch):
-            emit(as_answer(request.ways[0], reply))
+            emit(as_answer(request.ways[0], reply, warnings))
+            warnings = []
         jobs, size = jobs[size:], min(4 * size, answerer.engines.batch_size or LLM_ROWS)
 
 
@@ -85,27 +88,28 @@ def _stream_reply(answerer: Answerer, request: Request, emit: Emit) -> None:
     def hand_out(draft: Draft, end: int) -> None:
         nonlocal done
         start, done = max(done, stripped(draft.text)[0]), end
-        reply = {language: Written(draft.text[start:end], draft.truncated)}
+        reply = {language: Written(draft.text[start:end], draft.truncated, draft.warnings)}
         if language == ENGLISH:
             reply |= answerer.write([(draft, (start, end), [way])])[0]
-        emit(as_answer(way, reply))
+        emit(as_answer(way, reply, request.warnings if start == stripped(draft.text)[0] else ()))
 
     def watch(text: str, draft: Callable[[], Draft]) -> None:
         emit(None)
         layout = answerer.layout(text, language, way.output)
-        for _, end in layout.segments:
-            if end > done and _has_ended(layout, end):
+        ended = [end for _, end in layout.segments if end > done and _has_ended(layout, end)]
+        for _, end in layout.segments if ended else ():
+            if done < end <= ended[-1]:
                 hand_out(draft(), end)
 
     last = answerer.draft([request], [language], watch)[0] if request.text.strip() else Draft("")
     for _, end in answerer.layout(last.text, language, way.output).segments[:-1]:
         if end > done:
             hand_out(Draft(last.text, False, last.ids, last.states), end)
-    if (end := stripped(last.text)[1]) > done or last.truncated or not done:
+    if (end := stripped(last.text)[1]) > done or last.truncated or last.warnings or not done:
         hand_out(last, end)
 
 
 def _has_ended(layout: Layout, end: int) -> bool:
-    if LINE_ENDED.match(layout.text, end):
-        return True
+    if line := LINE_ENDED.match(layout.text, end):  # A line with no stop may be wrapped, unless a blank one follows.
+        return ends_a_sentence(layout.text[max(end - 40, 0) : end]) or layout.text.startswith("\n", line.end())
     return bool(TWO_MORE_WORDS.match(layout.text, end)) and not STILL_OPEN.search(layout.text.rpartition("\n")[2])

@@ -31,7 +31,8 @@ class XBridgePipeline(Pipeline):
         self._lock = threading.Lock()
 
     def __call__(self, texts: str | Chat | Iterable[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
-        """Returns a dict a text: `generated_text`, `english_text`, `src_lang`, `tgt_lang`, `route` and `truncated`.
+        """Returns a dict a text: `generated_text`, `english_text`, `src_lang`, `tgt_lang`, `route`, `truncated`
+        and `warnings`.
 
         Args:
             texts: one text or several. A chat, as a list of messages that ends with the user's, counts as one.
@@ -42,7 +43,8 @@ class XBridgePipeline(Pipeline):
             task: `"translate"` or `"answer"`; by default what the bridge was last trained for.
             route: `"mappings"`, `"cascade"`, `"direct"` or one a side, as in `"cascade/mappings"`; by default what
                 training chose for each language.
-            repair: whether numbers, code, URLs and markup are checked in each segment, and put right.
+            repair: whether each sentence is checked for its numbers, code and markup, and tried again if it fails.
+            glossary: terms that stay as they are or have a fixed translation, as for `translate_document`.
             batch_size: texts, or segments of them, at a time. By default 32, and more where they are short enough.
             decoder_kwargs: generation settings for the translator's decoder.
             options: anything else is a generation setting for the LLM.

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 
 from langcodes import Language, LanguageTagError, find
@@ -9,7 +10,31 @@ from langcodes import Language, LanguageTagError, find
 ENGLISH = "en"
 MAX_LISTED = 12
 # Individual languages that stand for a macrolanguage in NLLB, where CLDR names none.
-STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff"}
+STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff", "pbt": "ps", "taq": "tmh"}
+# NLLB has these as languages of their own, and ISO tags give them by their country.
+REGIONAL = {
+    "ar": {
+        "EG": "arz",
+        "MA": "ary",
+        "TN": "aeb",
+        "IQ": "acm",
+        "YE": "acq",
+        "SY": "apc",
+        "LB": "apc",
+        "JO": "ajp",
+        "PS": "ajp",
+    },
+    "fa": {"AF": "prs"},
+}
+# FLORES-200's names that CLDR does not have.
+OTHER_NAMES = {
+    "standard tibetan": "bo",
+    "luba-kasai": "lua",
+    "meitei": "mni",
+    "eastern panjabi": "pa",
+    "yue chinese": "yue",
+    "tamasheq": "taq",
+}
 UNSPACED_SCRIPTS = {"Hans", "Hant", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt"}
 UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
@@ -21,6 +46,8 @@ def parse_tag(tag: str) -> Language | None:
         language = Language.get(tag.removesuffix("_XX"))  # mBART's placeholder for a region
     except LanguageTagError:
         return None
+    if (language.language, language.script) == ("sat", "Beng"):  # NLLB's code names the wrong script.
+        language = language.update_dict({"script": "Olck"})
     return language if language.language and language.is_valid() else None
 
 
@@ -28,17 +55,36 @@ def parse_tag(tag: str) -> Language | None:
 def as_tag(language: str) -> str:
     """Turns a name such as `German` or `Deutsch` into a tag, and leaves anything else as it is."""
     language = language.strip()
-    if parse_tag(language) or (found := _named(language)) is None:
+    if parse_tag(language):
         return language
-    # A name matches by its first words alone, which would take `German Sign` for German.
-    return language if found == _named(language.rpartition(" ")[0]) else found.to_tag()
+    name, _, variety = language.removesuffix(")").partition(" (")
+    if (found := _named(name)) is None:
+        return language
+    for part in filter(None, variety.removesuffix(" script").split(", ")):
+        if (field := _variety_named(part)) is None:
+            return language
+        found = found.update_dict(field)
+    return found.to_tag()
 
 
 def _named(name: str) -> Language | None:
+    if name.casefold() in OTHER_NAMES:
+        return Language.get(OTHER_NAMES[name.casefold()])
     try:
-        return find(name)
+        found = find(name)
     except LookupError:
         return None
+    # A name matches by its first words alone, which would take `German Sign` for German.
+    is_whole = " " not in name or name.casefold() == found.display_name().casefold()
+    return found if is_whole or found != _named(name.rpartition(" ")[0]) else None
+
+
+def _variety_named(name: str) -> dict[str, str] | None:
+    """Reads the script or the country in a name such as `Chinese (Simplified)` or `Portuguese (Brazil)`."""
+    for field in ("script", "territory"):
+        with suppress(LookupError):
+            return {field: getattr(Language.find_name(field, name, "en"), field)}
+    return None
 
 
 @lru_cache(maxsize=4096)
@@ -46,6 +92,8 @@ def language_name(tag: str) -> str:
     """In English, with the script or region only where the tag goes against the language's usual one."""
     if (language := parse_tag(tag)) is None:
         return tag
+    if language.language == "tw":  # CLDR merges Twi into Akan, and NLLB has both.
+        return "Twi"
     language = language.prefer_macrolanguage()
     usual = Language.make(language.language).maximize()
     script, region = (
@@ -66,6 +114,14 @@ def has_spaces(tag: str) -> bool:
 
 def same_language(first: str, second: str) -> bool:
     return first == second or match_code(first, (second,)) is not None
+
+
+@lru_cache(maxsize=4096)
+def is_same_variety(first: str, second: str) -> bool:
+    """Stricter than `same_language`: a text in one needs no translating for readers of the other."""
+    names = {language_name(tag).partition(" (")[0] for tag in (first, second)}
+    regions = {getattr(parse_tag(tag), "territory", None) for tag in (first, second)}
+    return len(names) == 1 and script_of(first) == script_of(second) and len(regions) == 1
 
 
 def is_english(tag: str) -> bool:
@@ -92,6 +148,9 @@ def match_code(tag: str, codes: tuple[str, ...]) -> str | None:
         return tag
     if (wanted := parse_tag(tag)) is None:
         return None
+    regional = REGIONAL.get(wanted.language or "", {}).get(wanted.territory or "")
+    if regional and (code := next((code for code in codes if code.startswith(f"{regional}_")), None)):
+        return code
     offered = {code: language for code in codes if (language := parse_tag(code))}
     script = wanted.maximize().script
 

@@ -1,44 +1,46 @@
-"""Cuts a text into the sentences that a translator was trained on. All that lies between them is layout."""
+"""Cuts a document into the sentences that a translator was trained on. All that lies between them is layout."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import html
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 import regex
-import sentencex
 
-from .languages import ENGLISH, parse_tag
-from .spans import Kind, Span, find_spans
+from .languages import has_spaces
+from .normalising import normalise, on_one_line, unreadable_words
+from .sentences import break_near_middle, ends_a_sentence, runs_on, sentence_ends
+from .spans import Kind, Paragraph, Range, Span, find_tokens
+from .structure import parse
 
-Range = tuple[int, int]
-
-_LINE = regex.compile(r"[^\n\r\v\f\x85\u2028\u2029]+")
-_FENCE = regex.compile(r"\s*(?:(?:[-*+]|\d+\.) +)?(`{3,}(?=[^`]*$)|~{3,}|\$\$(?=\s*$)|<pre\b(?!.*</pre>))")
-_INDENTED_CODE = regex.compile(r"(?: {4}|\t)\s*+(?![-*+] |\d+[.)] ).*(?:[={}]|\w\(|;$)|\s*<pre\b")
-_MARKERS = regex.compile(r"\s*(?:(?:[-*+•>]+|#{1,6}|\d{1,3}[.)]|[a-z]\)|\[[ xX]\])\s+)*")
-_CELL = regex.compile(r"[^\t|]+")
-# The splitter keeps quotations and brackets whole, and wants a capital after each stop. Translators drop sentences.
-_BRACKET = regex.compile(r"[()\[\]]")
-_SMALL_START = regex.compile(r"(?<=(?:\p{L}[!?]|\p{L}{4}\.) )\p{Ll}")
-_CLOSERS = regex.compile(r"(?<=\S)(?:[\"\p{Pi}\p{Pf}\p{Pe}*_]|</\w+>)++(?!\w)|(?<=\S)[\u300d\u300f]")
-_GOES_ON = regex.compile(r",| \p{Ll}")  # "Why?" she asked.
-_BREAKS = tuple(map(regex.compile, (r"[;:] |[\uff1b\uff1a]", r", |[\uff0c\u3001]", r"\s", r"\X")))
-_LETTER = regex.compile(r"\p{L}")
-_AROUND_NUMBER = regex.compile(r"[A-Za-z]{0,3}+(?![A-Za-z])(?: ?(?:[kmc]?[gml]|km/h|[KMGT]B|°[CF])\b| ?[%\p{Sc}])?")
-_BEFORE_NUMBER = regex.compile(r"(?r)[A-Za-z]*\p{Sc}?")
-HIDDEN = "\0"
+MARKUP = (Kind.TAG, Kind.EMPHASIS)
+_CELL = regex.compile(r"[^\t|\v\f\x85\u2028\u2029]+")
+_NUMBER_ALONE = regex.compile(r"[^\p{L}\d]*+\d\P{L}*+")
+# A number takes its unit and the letters that touch it along, as in `3 kg` and `MP3`. Those make no sentence.
+_WORD = regex.compile(r"\b[A-Z]{0,3}\d[\d.,]*+(?: ?(?:[kmc]?[gml]|km/h|[KMGT]B|°[CF])\b)?(*SKIP)(*FAIL)|\p{L}")
+_EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Regional_Indicator}]")
 
 
 @dataclass
 class Layout:
-    """A text, its segments, and the spans that must not change. Fenced code is in neither."""
+    """A text, its segments, and the spans inside those.
+
+    Attributes:
+        segments: sentences, or parts of the longest ones.
+        lacking: the characters that the model which reads the text cannot.
+        contexts: the `Paragraph.context` of each segment that has one, by its start.
+        skipped: the parts that are kept although they hold prose, each with what it is.
+    """
 
     text: str
     language: str
     segments: list[Range]
     spans: list[Span]
     lacking: Collection[str] = ()
+    contexts: dict[int, str] = field(default_factory=dict)
+    skipped: list[tuple[Range, str]] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -48,104 +50,148 @@ class Layout:
         is_too_long: Callable[[str], bool] = lambda text: False,
         lacking: Collection[str] = (),
     ) -> "Layout":
-        """`is_too_long` says which sentences to cut further; `lacking` are characters that the reader has not."""
-        layout = cls(text, language, [], [], lacking)
-        for start, line in _prose_lines(text):
-            spans = find_spans(line, lacking)
-            layout.spans += [Span(start + span.start, start + span.end, span.kind) for span in spans]
-            layout.segments += [
-                (start + first, start + last) for first, last in _cut(line, spans, language, is_too_long)
-            ]
+        """`is_too_long` says which sentences to cut further."""
+        structure = parse(text)
+        layout, markup = cls(text, language, [], [], lacking, skipped=structure.skipped), _apart(structure.spans)
+        for paragraph in structure.paragraphs:
+            layout._add(paragraph, _starting_in(markup, paragraph.lines[0][0], paragraph.lines[-1][1]), is_too_long)
         return layout
 
     def spans_in(self, start: int, end: int) -> list[Span]:
-        first, last = (bisect_left(self.spans, place, key=lambda span: span.start) for place in (start, end))
-        return self.spans[first:last]
+        return [span for span in _starting_in(self.spans, start, end) if span.end <= end]
 
-    def fragments(self, start: int, end: int) -> list[Range]:
+    def pieces(self, start: int, end: int, more: Iterable[Span] = ()) -> Iterator[tuple[str, Span | None]]:
+        """A segment as a model reads it, piece by piece, each with its span unless it is prose."""
+        prose = ""
+        for span in _apart([*self.spans_in(start, end), *more]):
+            prose, written, start = prose + self.text[start : span.start], self.text[span.start : span.end], span.end
+            if span.kind is Kind.CHARACTER:
+                prose += html.unescape(written)
+            elif span.kind is Kind.BREAK:
+                prose += " " * (has_spaces(self.language) or prose[-1:].isascii())
+            else:
+                yield from ((normalise(prose, self.lacking), None), (" ".join(written.split()), span))
+                prose = ""
+        yield normalise(prose + self.text[start:end], self.lacking), None
+
+    def sentence(self, start: int, end: int) -> str:
+        """A segment as a model reads it: normalised, and on one line."""
+        return on_one_line("".join(text for text, _ in self.pieces(start, end)))
+
+    def fragments(self, start: int, end: int, more: Iterable[Span] = ()) -> list[Range]:
         """The prose between the spans of a segment."""
-        spans = [Span(span.start - start, span.end - start, span.kind) for span in self.spans_in(start, end)]
-        fragments = []
-        for run in regex.finditer(f"[^{HIDDEN}]+", _hide(self.text[start:end], spans)):
-            if letter := _LETTER.search(run[0]):
-                fragments.append((start + run.start() + letter.start(), start + run.start() + len(run[0].rstrip())))
+        spans = [
+            span for span in _apart([*self.spans_in(start, end), *more]) if span.kind.name not in ("CHARACTER", "BREAK")
+        ]
+        edges, fragments = [start, *(place for span in spans for place in span[:2]), end], []
+        for first, last in zip(edges[::2], edges[1::2], strict=True):
+            if _WORD.search(part := self.text[first:last]):
+                lead = regex.match(r"[\s\p{Terminal_Punctuation}>]*", part)
+                fragments.append((first + lead.end(), first + len(part.rstrip().rstrip(">").rstrip())))
         return fragments
 
+    def _add(self, paragraph: Paragraph, spans: list[Span], is_too_long: Callable[[str], bool]) -> None:
+        start, end = paragraph.lines[0][0], paragraph.lines[-1][1]
+        breaks = [Span(first[1], second[0], Kind.BREAK) for first, second in pairwise(paragraph.lines)]
+        # Tokens go before emphasis, since a URL or a name may hold underscores.
+        searched = self._blotted(start, end, [span for span in spans if span.kind is not Kind.EMPHASIS] + breaks, " \0")
+        copied = find_tokens(searched) + (
+            unreadable_words(searched, self.language, self.lacking) if self.lacking else []
+        )
+        spans = _apart([*spans, *(Span(start + first, start + last, Kind.LITERAL) for first, last in copied), *breaks])
+        self.spans += spans
+        plain, prose = self._blotted(start, end, spans, "X\0"), self._blotted(start, end, spans, "\0\0")
 
-def _prose_lines(text: str) -> Iterator[tuple[int, str]]:
-    closing = None
-    for match in _LINE.finditer(text):
-        line = match[0]
-        if closing:
-            closing = None if closing.search(line) else closing
-        elif fence := _FENCE.match(line):
-            closing = regex.compile("</pre>" if fence[1] == "<pre" else rf"^\s*{regex.escape(fence[1])}[`~]*\s*$")
-        elif not _INDENTED_CODE.match(line):
-            yield match.start(), line
+        cuts = [start]
+        soft = set(breaks := [span for span in spans if span.kind is Kind.BREAK])
+        if breaks and paragraph.context != "html":
+            edges = [start, *(place for span in breaks for place in span[:2]), end]
+            lines = [plain[first - start : last - start] for first, last in zip(edges[::2], edges[1::2], strict=True)]
+            goes_on = runs_on(lines, self.language)
+            if paragraph.context == "cue":  # A dash starts another speaker's line.
+                goes_on = [
+                    not (ends_a_sentence(line) or after.lstrip("\0").startswith("-")) for line, after in pairwise(lines)
+                ]
+            soft = {span for span, is_soft in zip(breaks, goes_on, strict=True) if is_soft and not self._is_hard(span)}
+        cuts += [place for span in breaks if span not in soft for place in span[:2]]
+
+        def add_segment(first: int, last: int) -> None:
+            first, last = self._trimmed(first, last, plain, start)
+            if not _WORD.search(prose, first - start, last - start):
+                return
+            if is_too_long(self.text[first:last]) and (middle := break_near_middle(prose, first - start, last - start)):
+                middle = next((span.end for span in _around(spans, start + middle)), start + middle)
+                if middle < last:
+                    add_segment(first, middle)
+                    add_segment(middle, last)
+                    return
+            self.segments.append((first, last))
+            self.contexts |= {first: paragraph.context} if paragraph.context else {}
+
+        for first, last in zip(cuts[::2], [*cuts[1::2], end], strict=True):
+            for cell in _CELL.finditer(plain, first - start, last - start):
+                ends = [0, *sentence_ends(cell[0], self.language), len(cell[0])]
+                # A number after a stop is no sentence, and the encoder would never see it as layout.
+                ends = [
+                    low for low, high in pairwise(ends) if not (low and _NUMBER_ALONE.fullmatch(cell[0], low, high))
+                ]
+                for low, high in pairwise([*ends, len(cell[0])]):
+                    add_segment(start + cell.start() + low, start + cell.start() + high)
+
+    def _is_hard(self, line_break: Span) -> bool:
+        """Markdown keeps a break after two spaces or a backslash."""
+        return self.text.startswith("  ", line_break.start) or self.text[line_break.start - 1] == "\\"
+
+    def _blotted(self, start: int, end: int, spans: list[Span], fillers: str) -> str:
+        """A part of the text with the first filler for each character of a literal, and the second for markup."""
+        parts = []
+        for span in _apart(spans):
+            filler = {Kind.LITERAL: fillers[0], Kind.BREAK: " ", Kind.CHARACTER: "\0"}.get(span.kind, fillers[1])
+            parts += [self.text[start : span.start], filler * (min(span.end, end) - span.start)]
+            start = span.end
+        return "".join([*parts, self.text[start:end]])
+
+    def _trimmed(self, start: int, end: int, plain: str, offset: int) -> Range:
+        """A segment without the white space, emoji and markup around it, which no model need then carry."""
+
+        def stripped(start: int, end: int) -> Range:
+            part = plain[start - offset : end - offset]
+            return end - len(part.lstrip()), start + len(part.rstrip().removesuffix("\\").rstrip())
+
+        start, end = stripped(start, end)
+        spans = [span for span in self.spans_in(start, end) if span.kind is not Kind.BREAK]
+        first, last, inner = start, end, spans[:]
+        for side in (0, -1):
+            while inner and (inner[0].start == first if side == 0 else inner[-1].end == last):
+                span = inner[side]
+                is_markup = span.kind in MARKUP and span.written is None
+                if not (is_markup or _EMOJI.match(self.text, span.start) or self.text.startswith("{\\", span.start)):
+                    break
+                first, last = stripped(span.end, last) if side == 0 else stripped(first, span.start)
+                del inner[side]
+                if not is_markup and not any(span.kind in MARKUP for span in spans):
+                    start, end = first, last
+        # Half of a pair of marks would only confuse the model.
+        return (start, end) if any(span.kind in MARKUP for span in inner) else (first, last)
 
 
-def _hide(text: str, spans: list[Span]) -> str:
-    """Blots out each span. A number takes its unit and the letters that touch it along, as in `3 kg` and `MP3`."""
-    characters = list(text)
-    for start, end, kind in spans:
-        if kind is Kind.NUMBER:
-            before, after = _BEFORE_NUMBER.match(text, max(0, start - 20), start), _AROUND_NUMBER.match(text, end)
-            start, end = before.start() if before else start, after.end() if after else end
-        characters[start:end] = HIDDEN * len(characters[start:end])
-    return "".join(characters)
+def _apart(spans: Iterable[Span]) -> list[Span]:
+    """The spans in order, without any that starts inside an earlier or longer one."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if not kept or span.start >= kept[-1].end:
+            kept.append(span)
+    return kept
 
 
-def _cut(line: str, spans: list[Span], language: str, is_too_long: Callable[[str], bool]) -> Iterator[Range]:
-    prose = _hide(line, spans)
-
-    def short_parts(start: int, end: int) -> Iterator[Range]:
-        text = line[start:end]
-        start, end = end - len(text.lstrip()), start + len(text.rstrip())
-        if not _LETTER.search(prose, start, end):
-            return
-        if is_too_long(line[start:end]) and (middle := _break_near_middle(prose, start, end)):
-            yield from short_parts(start, middle)
-            yield from short_parts(middle, end)
-        else:
-            yield start, end
-
-    plain, markers = _plain(line, spans), _MARKERS.match(line)
-    code = (parse_tag(language) or parse_tag(ENGLISH)).prefer_macrolanguage().language  # type: ignore[union-attr]
-    for cell in _CELL.finditer(prose, markers.end() if markers else 0):
-        ends = [cell.start()]
-        for sentence in sentencex.get_sentence_boundaries(code, plain[cell.start() : cell.end()])[:-1]:
-            end = cell.start() + sentence["start_index"] + len(sentence["text"].rstrip())
-            if not (closers := _CLOSERS.match(line, end, cell.end())):
-                ends.append(max(ends[-1], end))
-            elif not _GOES_ON.match(line, closers.end()):
-                ends.append(max(ends[-1], closers.end()))
-        for start, end in pairwise([*ends, cell.end()]):
-            yield from short_parts(start, end)
+def _starting_in(spans: list[Span], start: int, end: int) -> list[Span]:
+    first, last = (bisect_left(spans, place, key=attrgetter("start")) for place in (start, end))
+    return spans[first:last]
 
 
-def _plain(line: str, spans: list[Span]) -> str:
-    """What the splitter sees: as long as the line, with a word for code or a URL and blanks for markup and quotes."""
-    characters = list(_SMALL_START.sub("A", _BRACKET.sub(" ", line)))
-    for start, end, kind in spans:
-        text = line[start:end]
-        if kind is not Kind.NUMBER:
-            is_tag = text.startswith(("<", "](")) and " " not in text[:2] and not text.startswith("<code>")
-            characters[start:end] = (" " if kind is Kind.QUOTE or is_tag or not text.strip("*_~![") else "X") * len(
-                text
-            )
-    return "".join(characters).encode(errors="replace").decode()
-
-
-def _break_near_middle(prose: str, start: int, end: int) -> int | None:
-    """After a clause if one ends in the middle half, or else after a word, or else anywhere but inside a span."""
-    quarter = (end - start) // 4
-    for low, high, patterns in ((start + quarter, end - quarter, _BREAKS[:3]), (start, end, _BREAKS[2:])):
-        for pattern in patterns:
-            places = (match.end() for match in pattern.finditer(prose, low, high))
-            usable = [place for place in places if place < end and prose[place - 1 : place + 1] != HIDDEN * 2]
-            if usable:
-                return min(usable, key=lambda place: abs(2 * place - start - end))
-    return None
+def _around(spans: list[Span], place: int) -> list[Span]:
+    index = bisect_right(spans, place - 1, key=attrgetter("start"))
+    return [span for span in spans[max(index - 1, 0) : index] if span.end > place]
 
 
 def pair_segments(first: Layout, second: Layout) -> list[tuple[Range, Range]]:

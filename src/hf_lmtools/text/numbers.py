@@ -43,6 +43,12 @@ def respell(written: str, source: str, target: str) -> str:
     return written.translate(str.maketrans(".,\N{FULLWIDTH FULL STOP}", ",.,"))
 
 
+def in_digits_of(written: str, example: str = "0") -> str:
+    """Writes a number with the digits of the script that `example` has."""
+    zero = next(ord(each) - int(each) for each in example if each.isdecimal())
+    return "".join(chr(zero + int(each)) if each.isdecimal() else each for each in written)
+
+
 @lru_cache(maxsize=1024)
 def _decimal_symbol(tag: str) -> str:
     if language := parse_tag(tag):

@@ -1,5 +1,6 @@
 """The processor: all tokenising, for training, the pipeline and the command line."""
 
+import html
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from ...nn.pretrained import check_revisions, load_config, load_tokenizer
 from ...nn.ragged import pad_ids, pad_numbered
 from ...text.languages import ENGLISH, as_tag, language_name
 from ...text.layout import Layout, pair_segments
+from ...text.normalising import normalise
 from .limits import EXCERPT_CHARACTERS, Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
 from .processor_storage import StoredProcessor
 from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates, opening_the_answer
@@ -42,11 +44,12 @@ class XBridgeProcessor(StoredProcessor):
         use_decoder: whether the bridge has a decoder, and so whose ids `decode` gets.
         limits: the most tokens that the `"encoder"`, the `"llm"` and the `"translator"` take.
         split_sentences: whether the encoder and the decoder work sentence by sentence. The paper's take whole texts.
+        language_profiles: by language, the letter statistics of the training text, by which that language is detected.
     """
 
     saved_settings = (
         *("prompts", "bare_prompts", "turn", "task", "instruction", "end_token"),
-        *("use_decoder", "limits", "split_sentences"),
+        *("use_decoder", "limits", "split_sentences", "language_profiles"),
     )
 
     def __init__(
@@ -63,6 +66,7 @@ class XBridgeProcessor(StoredProcessor):
         turn: str | None = None,
         instruction: str = "",
         split_sentences: bool = True,
+        language_profiles: dict[str, dict[str, int]] | None = None,
     ) -> None:
         reading = translator_tokenizer if encoder_tokenizer is None else encoder_tokenizer
         if reading is None:
@@ -74,6 +78,7 @@ class XBridgeProcessor(StoredProcessor):
         self.bare_prompts = defaults["bare_prompts"] | opening_the_answer(tokenizer, bare_prompts or {})
         self.turn, self.end_token = turn or defaults["turn"], end_token or defaults["end_token"]
         self.task, self.instruction, self.split_sentences = task, instruction, split_sentences
+        self.language_profiles = language_profiles or {}
         self.use_decoder = use_decoder and translator_tokenizer is not None
         tokenizers = {"encoder": reading, "llm": tokenizer, "translator": translator_tokenizer}
         self.limits = {role: token_limit(t) for role, t in tokenizers.items() if t is not None} | (limits or {})
@@ -229,7 +234,9 @@ class XBridgeProcessor(StoredProcessor):
         lacking, vocabulary = set(), self.llm_vocabulary
         if reader != "llm":
             vocabulary = self.encoder_vocabulary if reader == "encoder" else self.translator_vocabulary
-            lacking = vocabulary.lacking(text)
+            lacking = vocabulary.lacking(
+                text if text.isascii() and "&" not in text else text + normalise(html.unescape(text))
+            )
         most = min(MAX_SEGMENT_TOKENS, self.limits[reader] * 3 // 4)  # a translation may be longer
 
         def is_too_long(sentence: str) -> bool:
@@ -273,8 +280,8 @@ class XBridgeProcessor(StoredProcessor):
         rows = [[text] for text in texts]
         for row, text, language in zip(rows, texts, languages, strict=True):
             if self.split_sentences:  # a text of code or numbers alone has no sentence, and its start has to do
-                segments = self.layout(text, language, "encoder").segments or [(0, EXCERPT_CHARACTERS)]
-                row[:] = [text[start:end] for start, end in segments]
+                layout = self.layout(text, language, "encoder")
+                row[:] = [layout.sentence(*segment) for segment in layout.segments] or [text[:EXCERPT_CHARACTERS]]
         sentences = [sentence for row in rows for sentence in row]
         tags = [language for row, language in zip(rows, languages, strict=True) for _ in row]
         sources = self.encoder_vocabulary.sources(sentences, tags)

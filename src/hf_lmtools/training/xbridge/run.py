@@ -2,7 +2,9 @@
 
 import logging
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,18 +19,21 @@ from ...models.xbridge.opening import open_bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.prompts import PLAIN_TURN
 from ...nn.checksum import weight_checksum
-from ...text.languages import match_code
+from ...text.languages import ENGLISH, match_code
+from ...text.profiles import fit_profile
 from ..options import start_processes
 from ..run_folder import RunFolder
 from ..trainer import publish_if_asked
 from .kept_states import STATE_BUFFER_GIB
 from .phases import plan_phases, train_phase
 from .recipe import Recipe
-from .recipe_data import RecipeData
+from .recipe_data import RecipeData, Split
 from .routes import TRANSLATION_METRICS, choose_routes
 from .warm_start import warm_start_encoder
 
 logger = logging.getLogger(__name__)
+
+PROFILE_ROWS = 50_000
 
 
 @dataclass
@@ -87,6 +92,7 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
     scores = {name: folder.scores(name) for name in phases}
 
     processor.task = last_task
+    _fit_language_profiles(processor, list(splits.values()))
     model.config.languages += [tag for tag in data.languages if not match_code(tag, tuple(model.config.languages))]
     model.set_stage(1).eval()
     if recipe.route_rows:
@@ -119,6 +125,18 @@ def _model(recipe: Recipe) -> Bridge:
     if recipe.start_from is None:
         return Bridge.from_backbones(**recipe.backbones, dtype=dtype, **recipe.bridge)
     return Bridge.from_pretrained(recipe.start_from, **recipe.backbones, dtype=dtype, **recipe.bridge)
+
+
+def _fit_language_profiles(processor: XBridgeProcessor, splits: list[Split]) -> None:
+    """Lets the bridge detect each of its languages, whether or not a general identifier knows it."""
+    texts = defaultdict(list)
+    for row in (
+        row for split in splits for rows in (split.routing, split.training) for row in islice(rows, PROFILE_ROWS)
+    ):
+        texts[row["src_lang"]].append(row["source"])
+        texts[ENGLISH].append(row["english"])
+    fitted = {language: fit_profile(sources) for language, sources in texts.items()}
+    processor.language_profiles = fitted | processor.language_profiles
 
 
 def _prepare_encoder_side(model: Bridge, recipe: Recipe, is_new_task: bool) -> None:

@@ -1,0 +1,110 @@
+"""What CLDR knows of a language's numbers: its words for them, for magnitudes, for months and for the afternoon."""
+
+import unicodedata
+from contextlib import suppress
+from decimal import Decimal
+from functools import cache, lru_cache
+
+import regex
+from babel import Locale, UnknownLocaleError
+from unicode_rbnf import RbnfEngine
+
+from .languages import ENGLISH, UNSPACED_LETTERS
+from .sentences import base_language
+
+# Every language borrows these now and then, and CLDR lists no abbreviation or second word of English's.
+COMMON_MAGNITUDES = {"k": 3, "m": 6, "mn": 6, "mln": 6, "b": 9, "bn": 9, "million": 6, "lakh": 5, "crore": 7}
+OTHER_MAGNITUDES = {
+    "en": {"hundred": 2},
+    "ja": {"百": 2, "千": 3},
+    "zh": {"百": 2, "千": 3, "百万": 6, "千万": 7, "萬": 4, "億": 8},
+    "bn": {"মিলিয়ন": 6, "বিলিয়ন": 9, "লক্ষ": 5},
+}
+OTHER_NUMBER_WORDS = {
+    "en": {"half": (50, 0.5, 30), "dozen": (12,), "decade": (10,), "century": (100,), "fortnight": (14,), "noon": (12,)}
+}
+UNSPACED = regex.compile(f"[{UNSPACED_LETTERS}]")
+
+
+@lru_cache(maxsize=512)
+def locale_of(language: str) -> Locale | None:
+    with suppress(UnknownLocaleError):
+        return Locale(base_language(language))
+    return None
+
+
+def folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def stem(word: str) -> str:
+    """Enough of a word to know it by in any of its cases."""
+    return word if UNSPACED.match(word) else word[: max(3, len(word) - (2 if len(word) > 5 else 1))]
+
+
+@lru_cache(maxsize=512)
+def magnitudes(language: str) -> tuple[regex.Pattern, dict[str, set[int]]]:
+    """A pattern for the language's words such as `million` and `万`, and the powers of ten that each may stand for."""
+    powers: dict[str, set[int]] = {}
+    formats = getattr(locale_of(language), "compact_decimal_formats", {})
+    for length in ("long", "short"):
+        for by_size in dict(formats.get(length, {})).values():
+            for size, form in by_size.items():
+                pattern = form.pattern.partition(";")[0]
+                if (
+                    word := folded(regex.sub(r"[0'.\u200f]", "", pattern).replace("\xa0", " ").strip())
+                ) and "0" in pattern:
+                    powers.setdefault(word, set()).add(len(size) - pattern.count("0"))
+    for word, power in (COMMON_MAGNITUDES | OTHER_MAGNITUDES.get(base_language(language), {})).items():
+        powers.setdefault(folded(word), set()).add(power)
+    forms = {word: regex.escape(word) + (r"(?!\p{L})" if not UNSPACED.match(word) else "") for word in powers}
+    for word in [word for word in powers if len(word) > 3 and not UNSPACED.match(word)]:  # These take endings.
+        powers.setdefault(word[:6], set()).update(powers[word])
+        forms[word[:6]] = regex.escape(word[:6])
+    return regex.compile("|".join(forms[word] for word in sorted(forms, key=len, reverse=True))), powers
+
+
+@lru_cache(maxsize=512)
+def _speller(language: str) -> RbnfEngine | None:
+    code = base_language(language)
+    return RbnfEngine.for_language(code) if code in RbnfEngine.get_supported_languages() else None
+
+
+@lru_cache(maxsize=512)
+def prefers_digits(language: str) -> bool:
+    """Whether it writes even its months with digits, as Chinese, Japanese and Korean do."""
+    return (locale := locale_of(language)) is not None and locale.months["format"]["abbreviated"][1][0].isdecimal()
+
+
+@cache
+def english_values() -> dict[str, Decimal]:
+    """The words for months and for counts, but for those with another meaning: `one`, `second` and `May`."""
+    speller, months = _speller(ENGLISH), Locale(ENGLISH).months["format"]["wide"]
+    assert speller is not None
+    words = {name: number for number, name in months.items() if name != "May"}
+    for number in range(2, 100):
+        for word in set(speller.format_number(number).text_by_ruleset.values()) - {"second"}:
+            words |= {word: number, word.capitalize(): number}
+    return {word: Decimal(number) for word, number in words.items()}
+
+
+def has_number_words(language: str) -> bool:
+    return _speller(language) is not None
+
+
+@lru_cache(maxsize=8192)
+def spellings(value: Decimal, language: str) -> regex.Pattern | None:
+    """A pattern for the ways to say `value` in words, as a count, a rank or a month, in a folded text."""
+    words = {word for word, values in OTHER_NUMBER_WORDS.get(base_language(language), {}).items() if value in values}
+    if value == int(value) and 0 <= value < 10**12:
+        if (speller := _speller(language)) is not None:
+            words |= set(speller.format_number(int(value)).text_by_ruleset.values())
+        if (locale := locale_of(language)) is not None and 1 <= value <= 12:
+            words |= {locale.months[use]["wide"][int(value)] for use in ("format", "stand-alone")}
+        if value == 2 and base_language(language) == "zh":
+            words |= {"两", "兩"}
+    forms = set()
+    for word in filter(None, (regex.sub("[\xad\u200b]", "", folded(each)) for each in words)):
+        start = "" if UNSPACED.match(word) else r"(?<!\p{L})"
+        forms.add(start + r"\p{L}{0,3}[ -]?".join(regex.escape(stem(part)) for part in regex.split("[ -]", word)))
+    return regex.compile("|".join(sorted(forms))) if forms else None

@@ -1,0 +1,238 @@
+"""Compares the numbers of a sentence with those of its translation, by their values."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+import regex
+
+from .languages import ENGLISH
+from .number_words import english_values, folded, has_number_words, magnitudes, prefers_digits, spellings
+from .numbers import in_digits_of, read_number, respell
+from .sentences import base_language
+from .spans import NUMBER
+
+MAX_DIGITS = 30
+SMALL = 12  # Languages differ in whether they write digits up to here, and have many words for them.
+BUDDHIST_ERA = 543
+CONVERSION_TOLERANCE = Decimal("0.065")
+# Units that translators convert, by their English names, with the metric values of one of each.
+UNITS = {
+    r"miles?|mph|mi": ("1.609", "1609", "2.59"),
+    r"feet|foot|ft": ("0.3048", "30.48", "0.0929"),
+    r"inch(?:es)?": ("2.54", "25.4", "0.0254"),
+    r"yards?|yd": ("0.9144",),
+    r"pounds?|lbs?": ("0.4536", "453.6"),
+    r"ounces?|oz": ("28.35", "29.57"),
+    r"gallons?": ("3.785", "4.546"),
+    r"acres?": ("0.4047", "4047"),
+    r"knots?": ("1.852",),
+    r"stone": ("6.35",),
+}
+_NUMBER = regex.compile(rf"(?<![\p{{L}}\d.])\.\d++(?![.,]\d)|{NUMBER}")
+_DIGIT = regex.compile(r"\d")
+_HALF_DAY = regex.compile(r"(?:[:.]\d\d)? ?(?:[ap]\.? ?m\b|o'clock)")
+_CLOCK = regex.compile(r" ?(?::|h ?\d|h\b|uhr|時|点|时|น\.)")
+_ROMAN = regex.compile(r"(?<![A-Za-z])[IVX]+(?![A-Z]|[a-z]{3})")
+_MINUS = regex.compile(r"[-\u2013\u2212]|(?i:min|moins|menos|零下|минус|マイナス)")
+_WORD = regex.compile(r"(?<![\w-])\p{L}++(?:(?<=ty)-\p{L}++)?")
+_SCORE = regex.compile(r"(?<![\d.,])(\d) ?[-\u2013:&] ?(\d)(?![\d]|[.,]\d)")
+_CHAIN = regex.compile(r" ?(?:多|余|餘|de |d'|-)? ?")
+
+
+@dataclass
+class Quantity:
+    """A number as it is written, and all that it may mean.
+
+    Attributes:
+        values: its value with any magnitude, and others that a translation may rightly give.
+        parts: the numbers of a time or a date, which a translation may write apart.
+        is_plain: whether it has no magnitude and is no time, so that its digits are its value.
+    """
+
+    start: int
+    end: int
+    written: str
+    values: set[Decimal]
+    parts: list[Decimal] = field(default_factory=list)
+    is_plain: bool = True
+
+
+def quantities_in(text: str, language: str) -> list[Quantity]:
+    if not _DIGIT.search(text):
+        return []
+    pattern, powers = magnitudes(language)
+    lower = "".join(small if len(small := each.lower()) == 1 else each for each in text)
+    found: list[Quantity] = []
+    last_power, last_end = 0, -1
+    for match in _NUMBER.finditer(text):
+        start, end = match.span()
+        read = read_number("0" * match[0].startswith(".") + match[0], language).lstrip("-")
+        groups = [Decimal(int(group[:MAX_DIGITS])) for group in regex.findall(r"\d+", match[0])]
+        quantity = Quantity(start, end, match[0], {Decimal(read)} if read.count(".") < 2 else set())
+        is_time = len(groups) == 2 and bool(regex.fullmatch(r"[012]?\d\.[0-5]\d", match[0]))
+        if is_time or read.count(".") > 1 or (len(groups) > 1 and " " in match[0]):
+            quantity.parts = [group for group in groups if group]
+        if _HALF_DAY.match(lower, end) or _CLOCK.match(lower, end):
+            quantity.values |= {(groups[0] + 12) % 24} if groups[0] <= 24 and len(groups) == 1 else set()
+            if is_time and "p" in lower[end : end + 2]:
+                quantity.parts[:1] = [(groups[0] + 12) % 24]
+            quantity.is_plain = False
+
+        before = base_language(language) == "sw" and regex.search(r"\p{L}+ $", lower[max(start - 12, 0) : start])
+        word = pattern.match(lower, _CHAIN.match(lower, end).end()) or (before and pattern.match(before[0]))
+        if word and quantity.values:
+            scaled = {value * 10**power for value in quantity.values for power in powers[word[0]]}
+            # A single letter may be a unit, as in `5m`.
+            quantity.values = scaled | (quantity.values if word[0].isascii() and len(word[0]) < 3 else set())
+            quantity.is_plain = False
+            if found and start - found[-1].end < 6 and last_end != start:  # As in `3 to 5 million`.
+                found[-1].values |= {value * 10**power for value in found[-1].values for power in powers[word[0]]}
+        power = max(powers[word[0]]) if word else 0
+        if start == last_end and power < last_power:  # As in `1万5000`.
+            found[-1].values = {first + second for first in found[-1].values for second in quantity.values}
+            found[-1].end, found[-1].written = end, text[found[-1].start : end]
+        else:
+            found.append(quantity)
+        last_power, last_end = power, word.end() if word and not before else -1
+    return found
+
+
+@dataclass
+class Side:
+    """A sentence, and the values that it states."""
+
+    text: str
+    language: str
+    quantities: list[Quantity]
+
+    @classmethod
+    def of(cls, text: str, language: str) -> "Side":
+        return cls(text, language, quantities_in(text, language))
+
+    def unstated(self, other: "Side") -> list[Quantity]:
+        """The quantities of `other` that this sentence does not give in any form."""
+        values = {value for each in self.quantities if each.written != "00" for value in (*each.values, *each.parts)}
+        missing = [each for each in other.quantities if values.isdisjoint(each.values)]
+        if missing:
+            values |= set(self._implied(other))
+        return [
+            each
+            for each in missing
+            if not any(value in values or self._spells(value) or self._converts(value, other) for value in each.values)
+            and not (each.parts and all(part in values or self._spells(part) for part in each.parts))
+            and each.written != "00"  # The minutes of `15:00` need not be said.
+        ]
+
+    def _implied(self, other: "Side") -> Iterator[Decimal]:
+        """The other ways to give this sentence's years, and its Roman numerals."""
+        for quantity in self.quantities:
+            for year in (value for value in quantity.values if 1000 <= value < 2700 and quantity.written.isdecimal()):
+                if "th" in map(base_language, (self.language, other.language)):
+                    yield from (year + BUDDHIST_ERA, year - BUDDHIST_ERA)
+                if year % 10 == 0 or regex.search(r"\d{4} ?[-/\u2013] ?\d\d\b", self.text + other.text):
+                    yield from (year % 100, year // 100 + 1)
+        for quantity in (each for each in self.quantities if len(each.written) == 2 and each.written.isdecimal()):
+            if quantity.written[1] == "0" or self.text[quantity.start - 1 : quantity.start] in "-/\u2013'":
+                yield from (Decimal(century + int(quantity.written)) for century in (1800, 1900, 2000))
+        for numeral in _ROMAN.findall(self.text):
+            digits = [{"I": 1, "V": 5, "X": 10}[letter] for letter in numeral]
+            yield Decimal(
+                sum(-own if own < after else own for own, after in zip(digits, [*digits[1:], 0], strict=True))
+            )
+
+    def _spells(self, value: Decimal) -> bool:
+        """Whether the sentence says `value` in words, perhaps as `three million` or as `a million`."""
+        text, (pattern, powers) = folded(self.text), magnitudes(self.language)
+        sizes = {
+            0,
+            *(power for word in pattern.findall(text) if len(word) > 2 or not word.isascii() for power in powers[word]),
+        }
+        for power in sizes:
+            count = value / 10**power
+            if (power and count == 1) or ((words := spellings(count, self.language)) and words.search(text)):
+                return True
+        return False
+
+    def _converts(self, value: Decimal, other: "Side") -> bool:
+        """Whether this sentence has `value` in another unit. One of the two must name that unit in English."""
+        for side, is_own in ((self, True), (other, False)):
+            for quantity in side.quantities:
+                after = side.text[quantity.end : quantity.end + 24].lower()
+                for imperial in quantity.values if is_own else quantity.values & {value}:
+                    rivals = [value] if is_own else [each for own in self.quantities for each in own.values]
+                    for metric in _metric_values(imperial, after):
+                        if any(
+                            abs(rival - metric) <= max(abs(metric) * CONVERSION_TOLERANCE, Decimal("0.5"))
+                            for rival in rivals
+                        ):
+                            return True
+        return False
+
+
+def _metric_values(value: Decimal, after: str) -> Iterator[Decimal]:
+    for names, factors in UNITS.items():
+        if regex.match(rf"(?: ?(?:-|to) ?[\d.,]+)?[ -]?(?:square |sq )?(?:{names})\b", after):
+            yield from (value * Decimal(factor) for factor in factors)
+    if regex.match(r" ?(?:°|degrees )? ?f(?:ahrenheit)?\b", after):
+        yield abs(value - 32) * 5 / 9
+
+
+def checked_numbers(sentence: str, source: str, output: str, target: str) -> tuple[str, str | None]:
+    """Returns the translation with any certain slip put right, and what is still wrong with its numbers."""
+    original, written = Side.of(sentence, source), Side.of(output, target)
+    in_words = Side(sentence, source, _in_words(sentence, source, target))
+    if not (original.quantities or written.quantities or in_words.quantities):
+        return output, None
+    missing, strays = written.unstated(original), original.unstated(written)
+    if len(missing) == len(strays) == 1 and _is_slip(missing[0], strays[0]):
+        right = in_digits_of(respell(missing[0].written, source, target), strays[0].written)
+        return output[: strays[0].start] + right + output[strays[0].end :], None
+    if not has_number_words(target) and not strays:  # A small number may be there, in words that CLDR does not have.
+        missing = [each for each in missing if not _is_small(each)]
+    if missing := missing or written.unstated(in_words):
+        return output, f"{missing[0].written} is missing or has another value"
+    digits = Counter(map(int, _DIGIT.findall(output)))
+    for score in _SCORE.finditer(sentence):  # Nobody writes half of `2-1` in words.
+        if (wanted := Counter(map(int, score.groups()))) & digits and wanted - digits:
+            return output, f"{score[0]} is missing or has another value"
+    if strays := [each for each in strays if not _is_small(each)]:
+        return output, f"{strays[0].written} is not in the source"
+    values = {value for each in written.quantities for value in each.values}
+    negative = [each for each in original.quantities if _is_negative(each, sentence) and each.values & values]
+    if negative and not _MINUS.search(output):
+        return output, f"{negative[0].written} has lost its sign"
+    return output, None
+
+
+def _in_words(sentence: str, source: str, target: str) -> list[Quantity]:
+    """The counts and months that an English sentence spells out.
+
+    Small ones take too many forms to be missed with any certainty, unless the target language writes them in digits.
+    """
+    if base_language(source) != ENGLISH or not has_number_words(target):
+        return []
+    least = 0 if prefers_digits(target) else SMALL
+    words = ((match, english_values().get(match[0], Decimal(0))) for match in _WORD.finditer(sentence))
+    return [Quantity(match.start(), match.end(), match[0], {value}) for match, value in words if value > least]
+
+
+def _is_negative(quantity: Quantity, text: str) -> bool:
+    return quantity.written[0] in "-\u2212" and not _DIGIT.search(text[max(quantity.start - 3, 0) : quantity.start])
+
+
+def _is_small(quantity: Quantity) -> bool:
+    return any(value <= SMALL and value == int(value) for value in quantity.values)
+
+
+def _is_slip(wanted: Quantity, found: Quantity) -> bool:
+    """Whether `found` is a plain number of several digits with its point lost, or one digit lost or two swapped."""
+    right, wrong = ("".join(str(int(digit)) for digit in _DIGIT.findall(each.written)) for each in (wanted, found))
+    if not (wanted.is_plain and found.is_plain):
+        return False
+    if right == wrong:
+        return found.written.isdecimal() and len(wanted.values) == 1 and not wanted.parts
+    dropped = (right[:place] + right[place + 1 :] for place in range(len(right)) if right[place] != "0")
+    swapped = (right[:place] + right[place + 1] + right[place] + right[place + 2 :] for place in range(len(right) - 1))
+    return 3 <= len(right) <= MAX_DIGITS and wanted.written.isdecimal() and (wrong in dropped or wrong in swapped)

@@ -1,0 +1,237 @@
+"""Holds a translated sentence against its source, and puts it back into the document's markup."""
+
+import html
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import regex
+
+from .languages import has_spaces
+from .layout import MARKUP, Layout
+from .normalising import on_one_line
+from .numbers import in_digits_of, respell
+from .quantities import checked_numbers, quantities_in
+from .spans import Kind, Span
+
+SLOT = "\0"
+"""Stands for a span while the words around it are checked, escaped and wrapped."""
+LOOKALIKE = Span(0, 0, Kind.CHARACTER)
+"""Prose that is spelled as one of the sentence's marks is, and must not be taken for it."""
+MIN_LENGTH_SHARE, MIN_CHECKED_LENGTH = 0.3, 40
+_LOOP = regex.compile(r"(?<!\p{L})(\p{L}[^\0]{0,40}?)(?:[\s,.]+\1){3,}|(\p{Lo}[^\s\d\0]{0,15}?)\2{4,}")
+_DENSE = regex.compile(r"[\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}\p{Ethiopic}]")
+_STARTS_A_BLOCK = r"[-+*#>=|~`<]|\d+[.)]"
+
+
+class Checked(NamedTuple):
+    text: str | None
+    """The sentence as it goes into the document, or `None` if it has lost something that must arrive."""
+    fault: str | None = None
+
+
+class Slot(NamedTuple):
+    """A span as the model should write it, and as the document gets it."""
+
+    sought: str
+    written: str
+    span: Span | None
+
+
+@dataclass
+class Sentence:
+    """One segment of a layout on its way into one language."""
+
+    layout: Layout
+    start: int
+    end: int
+    target: str
+    terms: Sequence[Span] = ()
+
+    @cached_property
+    def pieces(self) -> list[tuple[str, Span | None]]:
+        return list(self.layout.pieces(self.start, self.end, self.terms))
+
+    @cached_property
+    def text(self) -> str:
+        """What the model reads at first."""
+        return self.layout.sentence(self.start, self.end)
+
+    @cached_property
+    def prose(self) -> str:
+        return " ".join("".join(SLOT if span else text for text, span in self.pieces).split())
+
+    @property
+    def original(self) -> str:
+        return self.layout.text[self.start : self.end]
+
+    def slots(self) -> list[Slot]:
+        """What a translation of `text` should hold."""
+        slots, marks = [], {text for text, span in self.pieces if span and span.kind in MARKUP}
+        for text, span in self.pieces:
+            if span:
+                sought = span.written if span.kind is Kind.TERM and span.written else text
+                slots.append(Slot(sought, self._written(span), span))
+            else:
+                slots += [Slot(mark, mark, LOOKALIKE) for mark in marks for _ in range(text.count(mark))]
+        return slots
+
+    def masked(self, with_numbers: bool) -> tuple[str, list[Slot]]:
+        """The sentence with a placeholder for each span and perhaps each number, and what a translation should hold."""
+        letter = next((each for each in "XQZ" if not regex.search(rf"(?i){each} ?\d", self.text)), "XQ")
+        parts, slots = [], list[Slot]()
+
+        def add(written: str, span: Span | None) -> None:
+            slots.append(Slot(f"{letter}{len(slots) + 1}", written, span))
+            parts.append(f" {slots[-1].sought} ")
+
+        for text, span in self.pieces:
+            place = 0
+            for number in quantities_in(text, self.layout.language) if with_numbers and not span else ():
+                if regex.fullmatch(r"[\d\W]+", number.written):
+                    parts.append(text[place : number.start])
+                    add(in_digits_of(respell(number.written, self.layout.language, self.target)), None)
+                    place = number.end
+            add(self._written(span), span) if span else parts.append(text[place:])
+        return regex.sub(r"(?<=\d) (?=[.,;:!?](?: |$))", "", " ".join("".join(parts).split())), slots
+
+    def _written(self, span: Span) -> str:
+        return span.written or self.layout.text[span.start : span.end]
+
+    def checked(self, output: str, slots: Sequence[Slot], repair: bool = True) -> Checked:
+        """Finds `slots` in a translation, checks the words around them, and makes it fit the document."""
+        output = on_one_line(output.replace(SLOT, ""))
+        if output == self.text and not any(span.written for span in self.terms):
+            return Checked(self.original)
+        if not output:
+            return Checked(self.original, "nothing was written, so it is left as it was")
+        words, found = _with_slots(output, slots)
+        present = {(slot.sought, slot.span) for slot in found}
+        lost = [slot for slot in slots if (slot.sought, slot.span) not in present and slot.span is not LOOKALIKE]
+        if not repair:
+            return Checked(self._fitted(words, found))
+        if needed := [slot for slot in lost if slot.span is None or slot.span.kind is not Kind.EMPHASIS]:
+            return Checked(None, f"{needed[0].written[:40]!r} was lost")
+        if not _is_nested(slots, found):
+            return Checked(None, "its tags changed places")
+        # Numbers go back in, to be checked like any others. Half of a pair of marks would show as a stray character.
+        fillings = [
+            slot.written if slot.span is None else "" if lost and _is_emphasis(slot) else SLOT for slot in found
+        ]
+        words = _filled(words.split(SLOT), fillings)
+        words = words.replace("  ", " ").strip() if lost else words
+        found = [slot for slot, filling in zip(found, fillings, strict=True) if filling == SLOT]
+        words, fault = checked_numbers(self.prose, self.layout.language, words, self.target)
+        fault = fault or _degenerate(self.prose, words)
+        return Checked(self._fitted(words, found), fault or ("its emphasis was lost" if lost else None))
+
+    def _fitted(self, words: str, slots: Sequence[Slot]) -> str:
+        spans, context = self.layout.spans_in(self.start, self.end), self.layout.contexts.get(self.start)
+        entities = {
+            html.unescape(self.layout.text[span.start : span.end]) for span in spans if span.kind is Kind.CHARACTER
+        }
+        for character in '&<>"':
+            if character in entities or (context == "html" and character not in f'{self.prose}"'):
+                words = words.replace(character, html.escape(character))
+        words = words.replace("|", "\\|") if context == "cell" else words
+        breaks = [self.layout.text[span.start : span.end] for span in spans if span.kind is Kind.BREAK]
+        parts = words.split(SLOT)
+        for index, slot in enumerate(slots):
+            if slot.span and slot.span.kind in MARKUP:
+                self._close_up(parts, index, slot.span)
+        parts = _wrapped(SLOT.join(parts), breaks, self.target).split(SLOT)
+        return _filled(parts, [slot.written for slot in slots])
+
+    def _close_up(self, parts: list[str], index: int, span: Span) -> None:
+        """Models and placeholders put spaces on both sides of a mark, and `** bold **` is no emphasis."""
+        text, is_closing = self.layout.text, _is_closing(self.layout.text, span)
+        if is_closing and not text[span.start - 1].isspace():
+            parts[index] = parts[index].rstrip(" ")
+        elif not is_closing and not text[span.end : span.end + 1].isspace():
+            parts[index + 1] = parts[index + 1].lstrip(" ")
+
+
+def _filled(parts: Sequence[str], fillings: Sequence[str]) -> str:
+    return "".join(part + filling for part, filling in zip(parts, [*fillings, ""], strict=True))
+
+
+def _is_closing(text: str, span: Span) -> bool:
+    if span.kind is Kind.TAG:
+        return text.startswith(("</", "]"), span.start)
+    return span.start > 0 and not regex.match(r"[\s\p{Ps}\p{Pi}]", text[span.start - 1])
+
+
+def _is_emphasis(slot: Slot) -> bool:
+    return slot.span is not None and slot.span.kind is Kind.EMPHASIS
+
+
+def _with_slots(output: str, slots: Sequence[Slot]) -> tuple[str, list[Slot]]:
+    """Returns the output with `SLOT` in place of each slot that it has, and those slots in its order."""
+    if not slots:
+        return output, []
+    waiting, found, forms = defaultdict(deque), [], {}  # type: ignore[var-annotated]
+    for slot in slots:
+        waiting[key := slot.sought.upper().replace(" ", "")].append(slot)
+        is_inflected = slot.span is not None and slot.span.kind is Kind.TERM and slot.sought == slot.span.written
+        before = "(?<![A-Za-z0-9])" * (slot.sought[0].isascii() and slot.sought[0].isalnum() and not is_inflected)
+        after = "(?![A-Za-z0-9])" * (slot.sought[-1].isascii() and slot.sought[-1].isalnum() and not is_inflected)
+        spellings = (
+            regex.escape(each, literal_spaces=True).replace(" ", " ?") for each in {slot.sought, slot.sought.upper()}
+        )
+        forms[key] = f"{before}(?:{'|'.join(spellings)}){after}"
+
+    def take(match: regex.Match[str]) -> str:
+        if not (queue := waiting.get(match[0].upper().replace(" ", ""))):
+            return match[0]
+        if (slot := queue.popleft()).span is LOOKALIKE:
+            return match[0]
+        # A translated term may rightly be in another case, or inside a compound.
+        is_term = slot.span is not None and slot.sought == slot.span.written
+        found.append(slot._replace(written=match[0]) if is_term else slot)
+        return SLOT
+
+    words = regex.sub("|".join(forms[key] for key in sorted(forms, key=len, reverse=True)), take, output, flags=regex.I)
+    return words, found
+
+
+def _is_nested(wanted: Sequence[Slot], found: Sequence[Slot]) -> bool:
+    """Whether the tags pair up as in the source. Whole pairs may change places."""
+
+    def pairs(slots: Sequence[Slot]) -> list[tuple[str, str]]:
+        opened, closed = list[str](), []
+        for tag in (slot.written for slot in slots if slot.span and slot.span.kind is Kind.TAG):
+            if tag.startswith(("</", "]")):
+                closed.append((opened.pop() if opened else "", tag))
+            elif not tag.startswith(("\\", "<img")):
+                opened.append(tag)
+        return sorted(closed)
+
+    return pairs(wanted) == pairs(found)
+
+
+def _degenerate(source: str, output: str) -> str | None:
+    """Says if a translation is stuck in a loop, or far too short."""
+    if len(output) > 12 and _LOOP.search(output.lower()) and not _LOOP.search(source.lower()):
+        return "it repeats itself"
+    if 2 * len(output) > len(source):
+        return None
+    length, own = (len(text) + 2 * len(_DENSE.findall(text)) for text in (source, output))
+    return "it is far too short" if length >= MIN_CHECKED_LENGTH and own < MIN_LENGTH_SHARE * length else None
+
+
+def _wrapped(words: str, breaks: list[str], language: str) -> str:
+    """Breaks a sentence into as many lines as its source had, where no line would then look like markup."""
+    if not breaks:
+        return words
+    gaps = " " if has_spaces(language) or " " in words else r"(?<=\X)(?=\p{L})"
+    places = [match.span() for match in regex.finditer(rf"(?<!^){gaps}(?!{_STARTS_A_BLOCK})", words)]
+    parts, done, first = [], 0, 0
+    for number, line_break in enumerate(breaks[: len(places)], 1):
+        last = len(places) - (min(len(breaks), len(places)) - number)  # The later breaks need places too.
+        wanted = len(words) * number / (len(breaks) + 1)
+        first = min(range(first, last), key=lambda index: abs(places[index][0] - wanted))
+        parts += [words[done : places[first][0]], line_break]
+        done, first = places[first][1], first + 1
+    return "".join([*parts, words[done:]])

@@ -1,0 +1,109 @@
+"""Finds where sentences end, and which line breaks are inside one."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import regex
+import sentencex
+
+from .languages import ENGLISH, parse_tag
+
+# These languages write ordinals with a stop, as in `im 4. Stock`. The first two also write nouns with a capital.
+STOP_AFTER_ORDINALS = tuple("de lb cs sk da no nn fi et lv hu sl hr sr bs pl tr is".split())
+CAPITAL_NOUNS = STOP_AFTER_ORDINALS[:2]
+WINDOW_CHARACTERS = 4000
+WRAPPED_WIDTH = 55  # A line this wide that ends in mid-sentence was probably wrapped.
+
+_STOPS = r"\p{Sentence_Terminal}\u17d4\u17d5\u0f0d\u0f0e;\u2026"
+_MAY_END = regex.compile(rf"[{_STOPS}][^\w{_STOPS}]*+\w")
+_BRACKET = regex.compile(r"[()\[\]\"\u201c-\u201e\xab\xbb\u300c-\u300f]")
+_SMALL_START = regex.compile(r"(?<=\p{L}[!?] )\p{Ll}")
+_CASUAL_START = regex.compile(r"(?<=\p{L}{4}\. )\p{Ll}")
+_OTHER_ENDS = regex.compile(r"[\u17d4\u17d5]++|(?:[\u0f0d\u0f0e] ?)++")  # Khmer's and Tibetan's
+_NO_END = regex.compile(r"(?r)(?:\u104a|(?<![\p{L}\d'\u2019])(?:\p{Lu}|Mme|Mlle|MM|Prof|Dr|St|Nr|approx|ca|bzw|ggf)\.)")
+_ORDINAL = regex.compile(r"(?r)(?<![\d.,:/\u2013-])\d{1,3}\.")
+_CLOSERS = regex.compile(r"(?<=\S)[\"\p{Pi}\p{Pf}\p{Pe}\0]++(?!\w)|(?<=\S)[\u300d\u300f\u201d]")
+_GOES_ON = regex.compile(r",| \p{Ll}")  # "Why?" she asked.
+_LINE_END = regex.compile(r"(?r)[\p{Sentence_Terminal}:;\u17d4\u0f0d\u2026][\"\p{Pi}\p{Pf}\p{Pe}\0*_]{0,40}")
+_BREAKS = tuple(map(regex.compile, (r"[;:] |[\uff1b\uff1a]", r", |[\uff0c\u3001\u104a]", r"\s", r"\X")))
+
+
+@lru_cache(maxsize=512)
+def base_language(tag: str) -> str:
+    language = (parse_tag(tag) or parse_tag(ENGLISH)).prefer_macrolanguage().language  # type: ignore[union-attr]
+    return "no" if language == "nb" else str(language)
+
+
+def sentence_ends(text: str, language: str) -> Iterator[int]:
+    """Where each sentence but the last ends, in one line of prose that has a NUL for each character of markup."""
+    if not _MAY_END.search(text):
+        return
+    # The splitter keeps quotations and brackets whole, and wants a capital after each stop. Translators drop sentences.
+    plain, code = _SMALL_START.sub("A", _BRACKET.sub(" ", text.replace("\0", " "))), base_language(language)
+    if text[:1].islower():  # Someone who types without capitals starts no sentence with one.
+        plain = _CASUAL_START.sub("A", plain)
+    ends = set(_boundaries(plain.encode(errors="replace").decode(), code))
+    for end in sorted(ends | {match.start() + len(match[0].rstrip()) for match in _OTHER_ENDS.finditer(text)}):
+        if _NO_END.match(text, 0, end) or (code in STOP_AFTER_ORDINALS and _ORDINAL.match(text, 0, end)):
+            continue
+        if not (closers := _CLOSERS.match(text, end)):
+            yield end
+        elif not _GOES_ON.match(text, closers.end()):
+            yield closers.end()
+
+
+def _boundaries(text: str, code: str) -> Iterator[int]:
+    """The splitter takes quadratic time, so it gets a window, and the next one starts at its last sentence."""
+    start = 0
+    while start < len(text):
+        found = sentencex.get_sentence_boundaries(code, text[start : start + WINDOW_CHARACTERS])
+        yield from (start + sentence["start_index"] + len(sentence["text"].rstrip()) for sentence in found[:-1])
+        is_last = start + WINDOW_CHARACTERS >= len(text)
+        start += found[-1]["start_index"] if len(found) > 1 and not is_last else WINDOW_CHARACTERS
+
+
+def ends_a_sentence(line: str) -> bool:
+    return bool(_LINE_END.match(line))
+
+
+def runs_on(lines: Sequence[str], language: str) -> list[bool]:
+    """For each line but the last, whether its sentence goes on in the next one.
+
+    People also put one item or one sentence on each line, often with no stop. So a break counts as inside a sentence
+    only where a stop follows later, or where the line is as wide as wrapped text.
+    """
+    ended, widths = list(map(ends_a_sentence, lines)), list(map(_width, lines))
+    is_line_by_line, widest = 2 * sum(ended[:-1]) > len(lines) - 1, max(widths)
+    answers, stop_follows = [], False
+    for index in reversed(range(len(lines) - 1)):
+        stop_follows = stop_follows or ended[index + 1]
+        line, following = lines[index], lines[index + 1].lstrip("\0(\"'")
+        last_word, is_full = line.rpartition(" ")[2], widths[index] >= max(WRAPPED_WIDTH, widest - 20)
+        if ended[index] or not following[:1].isalnum() or regex.match(r"[\p{L} ]{1,30}: ", following):
+            goes_on = False
+        elif following[0].islower():
+            goes_on = stop_follows or is_full
+        elif is_line_by_line or not stop_follows:
+            goes_on = False
+        else:  # A capital may be a name's or a noun's, and some scripts have none.
+            is_small_word = last_word.islower() and (len(last_word) <= 3 or base_language(language) in CAPITAL_NOUNS)
+            goes_on = is_full or line.endswith(",") or is_small_word or unicodedata.category(following[0]) == "Lo"
+        answers.append(goes_on)
+        stop_follows = stop_follows and goes_on
+    return answers[::-1]
+
+
+def _width(line: str) -> int:
+    return len(line) if line.isascii() else sum(1 + (unicodedata.east_asian_width(each) == "W") for each in line)
+
+
+def break_near_middle(prose: str, start: int, end: int) -> int | None:
+    """After a clause if one ends in the middle half, or else after a word, or else anywhere but among NULs."""
+    quarter = (end - start) // 4
+    for low, high, patterns in ((start + quarter, end - quarter, _BREAKS[:3]), (start, end, _BREAKS[2:])):
+        for pattern in patterns:
+            places = (match.end() for match in pattern.finditer(prose, low, high))
+            if usable := [place for place in places if place < end and prose[place - 1 : place + 1] != "\0\0"]:
+                return min(usable, key=lambda place: abs(2 * place - start - end))
+    return None
