@@ -210,9 +210,9 @@ def batch_of(processor, rows=ROWS):
     return XBridgeCollator(processor)(rows)
 
 
-def write_corpus(folder):
+def write_corpus(folder, line="{text} {number}"):
     for language, texts in {"en": ENGLISH, "de": GERMAN, "fr": FRENCH}.items():
-        lines = [f"{text} {number}\n" for number in range(3) for text in texts]
+        lines = [line.format(text=text, number=number) + "\n" for number in range(3) for text in texts]
         (folder / f"train.{language}").write_text("".join(lines), encoding="utf-8")
     return str(folder / "train")
 

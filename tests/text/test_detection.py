@@ -40,6 +40,7 @@ def test_an_answer_in_the_wrong_language():
 NEIGHBOURS = {
     "zho_Hant": "這隻狗每天都在公園裡奔跑，然後回家睡覺。",
     "zho_Hans": "这只狗每天都在公园里奔跑，然后回家睡觉。",
+    "ckb_Arab": "سەگەکە هەموو ڕۆژێک لە پارکەکە ڕادەکات و دواتر دەگەڕێتەوە ماڵەوە.",
     "ceb_Latn": "Ang iro nagdagan sa parke matag adlaw ug dayon mopauli aron matulog.",
     "tgl_Latn": "Ang aso ay tumatakbo sa parke araw-araw at pagkatapos ay umuuwi para matulog.",
     "tir_Ethi": "እቲ ከልቢ መዓልታዊ ኣብቲ መናፈሻ ይጎዪ እዩ፣ ድሕሪኡ ድማ ናብ ገዝኡ ይምለስ።",
@@ -52,6 +53,10 @@ NEIGHBOURS = {
 @pytest.mark.parametrize("code", NEIGHBOURS)
 def test_a_language_is_not_taken_for_its_bigger_neighbour(code):
     assert detect_language(NEIGHBOURS[code], [*CODES, *NEIGHBOURS]) == (code, None)
+
+
+def test_a_few_characters_tell_chinese_scripts_apart():
+    assert [detect_language(text, NEIGHBOURS).language for text in ("這是什麼", "这是什么")] == ["zho_Hant", "zho_Hans"]
 
 
 def test_a_bridge_detects_a_language_that_no_identifier_has_by_its_training_text():

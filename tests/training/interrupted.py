@@ -26,7 +26,7 @@ def bridge_recipe(folder):
         str(BACKBONES / "llama"),
         ["de", "fr"],
         str(BACKBONES / "nllb"),
-        data=write_corpus(folder),
+        data=write_corpus(folder, "{number} {text}"),
         dtype="float32",
         bridge={"use_decoder": False, "encoder_mapping_ratio": 1, "num_prompt_offsets": 2},
         warm_start=WarmStart(encoder_steps=2),

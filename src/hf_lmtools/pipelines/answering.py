@@ -116,9 +116,10 @@ class Answerer:
         """Checks every language, English too, against the source."""
 
         def respond(units: list[Unit]) -> list[list[Written]]:
-            parts = [replace(requests[unit.job], text=unit.text) for unit in units]
-            replies = self._for_retries(units)._respond(parts)
-            return [[reply[tag] for tag in unit.languages] for unit, reply in zip(units, replies, strict=True)]
+            # One reply has all of a request's languages, and a sentence that fails in one often fails in the others.
+            parts = {(unit.job, unit.text): replace(requests[unit.job], text=unit.text) for unit in units}
+            replies = dict(zip(parts, self._for_retries(units)._respond(list(parts.values())), strict=True))
+            return [[replies[unit.job, unit.text][tag] for tag in unit.languages] for unit in units]
 
         rendered = render(jobs, respond, self.repair)
         return [dict(zip(job.languages, row, strict=True)) for job, row in zip(jobs, rendered, strict=True)]
@@ -129,11 +130,11 @@ class Answerer:
         return Job(layout, languages_of(request), None, self.glossary)
 
     def _for_retries(self, units: Sequence[Unit]) -> "Answerer":
-        """This answerer, with beams for the translator if the units have failed once."""
+        """This answerer; or for units that have failed once, one with beams, whose own steps are not tried again."""
         if not units[0].is_retry:
             return self
         engines = replace(self.engines, decoder_settings=self.engines.decoder_settings | RETRY_SETTINGS)
-        return Answerer(engines, self.task, self.repair, False, self.glossary)
+        return Answerer(engines, self.task, False, False, self.glossary)
 
     def layout(self, text: str, language: str, route: str, mapped_reader: str = "translator") -> Layout:
         if route == MAPPINGS and not self.processor.split_sentences:

@@ -12,7 +12,7 @@ import pycld2
 import regex
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
-from .languages import ENGLISH, is_english, language_name, match_code, script_of
+from .languages import ENGLISH, is_english, language_name, match_code, parse_tag, script_of
 from .layout import Layout
 from .normalising import own_letters
 from .profiles import Profile, best_profile
@@ -22,7 +22,7 @@ SAMPLE_CHARACTERS, SHORT_CHARACTERS = 2000, 30
 EXPECTED_ODDS, SHORT_EXPECTED_ODDS = 4.0, 20.0
 # Where all candidates together have less than this share of the probability, the text is in none of them.
 MIN_SHARE = 1e-3
-SURE_SHARE, GOOD_FIT = 0.5, 0.8
+SURE_SHARE, GOOD_FIT = 0.5, 0.87
 # Short texts are often taken for a neighbouring language, so a third one must be this much likelier.
 THIRD_LANGUAGE_ODDS = 50.0
 MIN_ENGLISH_WORDS, SURELY_ENGLISH = 3, 200.0
@@ -30,6 +30,7 @@ ENGLISH_WORDS = frozenset(
     "the and of to is are was were be been have has had not you your we they it this that these with for from what "
     "how why when where who which can could would should will please my our there does did he she his her".split()
 )
+STANDS_IN_FOR = {"sdh": "ckb"}  # py3langid takes Central Kurdish, which translators have, for Southern Kurdish.
 EVERYDAY_WORDS = {
     "en": "hello hi hey thanks thank you yes no please bye goodbye sorry good great morning",
     "de": "hallo danke dankeschön vielen dank ja nein bitte tschüss guten tag morgen gut genau servus moin",
@@ -64,12 +65,14 @@ def _identifier() -> LanguageIdentifier:
 
 @lru_cache(maxsize=64)
 def _codes_by_label(candidates: tuple[str, ...]) -> dict[str, str]:
-    return {label: code for label in _identifier().labels if (code := match_code(label, candidates))}
+    found = ((label, match_code(STANDS_IN_FOR.get(label, label), candidates)) for label in _identifier().labels)
+    return {label: code for label, code in found if code}
 
 
 @cache
-def _cld2_labels() -> list[str]:
-    return [label for name, label in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES]
+def _known_languages() -> list[str]:
+    cld2 = (label for name, label in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES)
+    return [label for label in (*_identifier().labels, *cld2) if label != "zxx" and parse_tag(label)]
 
 
 def is_detectable(language: str) -> bool:
@@ -129,10 +132,7 @@ def detect_language(
         profiles: a bridge's own, by language.
     """
     profiles = profiles or {}
-    known = [
-        label for label in (*_identifier().labels, *_cld2_labels()) if label != "zxx" and match_code(label, (label,))
-    ]
-    codes, prose = tuple(candidates or dict.fromkeys([*known, *profiles])), _prose_of(text)
+    codes, prose = tuple(candidates or dict.fromkeys([*_known_languages(), *profiles])), _prose_of(text)
     favoured = [code for tag in expected if (code := match_code(tag, codes))]
     if not prose:
         return Detected((favoured or [match_code(ENGLISH, codes) or codes[0]])[0], None)
@@ -151,10 +151,19 @@ def detect_language(
     lean = SHORT_EXPECTED_ODDS if len(prose.encode()) < SHORT_CHARACTERS else EXPECTED_ODDS
     weights = {code: odds[code] * (lean if code in favoured else 1) for code in (*favoured, *odds) if code in odds}
     best = max(weights, key=weights.__getitem__)
-    if weights[best] >= SURE_SHARE * sum(weights.values()):
+    is_sure = weights[best] >= SURE_SHARE * sum(weights.values())
+    if script_of(best) == "Hans" and _is_traditional(prose):
+        best = match_code("zh-Hant", codes) or best
+    if is_sure:
         return Detected(best, None)
     taken = f"It was taken for {language_name(best)}; pass `src_lang` if that is wrong."
     return Detected(best, f"The language of {text[:40]!r} could not be told. {taken}")
+
+
+def _is_traditional(chinese: str) -> bool:
+    """Each script's classic encoding has only that script's characters."""
+    traditional, simplified = (len(chinese.encode(name, "ignore")) for name in ("big5", "gb2312"))
+    return traditional > simplified
 
 
 def _by_everyday_words(prose: str, codes: tuple[str, ...], favoured: list[str]) -> str | None:

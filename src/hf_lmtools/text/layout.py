@@ -130,13 +130,12 @@ class Layout:
 
         for first, last in zip(cuts[::2], [*cuts[1::2], end], strict=True):
             for cell in _CELL.finditer(plain, first - start, last - start):
-                ends = [0, *sentence_ends(cell[0], self.language), len(cell[0])]
+                offset = start + cell.start()
+                ends = [offset + end for end in (0, *sentence_ends(cell[0], self.language), len(cell[0]))]
                 # A number after a stop is no sentence, and the encoder would never see it as layout.
-                ends = [
-                    low for low, high in pairwise(ends) if not (low and _NUMBER_ALONE.fullmatch(cell[0], low, high))
-                ]
-                for low, high in pairwise([*ends, len(cell[0])]):
-                    add_segment(start + cell.start() + low, start + cell.start() + high)
+                inner = [low for low, high in pairwise(ends[1:]) if not _NUMBER_ALONE.fullmatch(self.text, low, high)]
+                for low, high in pairwise([ends[0], *inner, ends[-1]]):
+                    add_segment(low, high)
 
     def _is_hard(self, line_break: Span) -> bool:
         """Markdown keeps a break after two spaces or a backslash."""
