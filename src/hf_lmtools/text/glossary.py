@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import regex
 import yaml
@@ -32,7 +33,7 @@ class Glossary:
             if unknown := [tag for tag in forms or () if parse_tag(as_tag(str(tag))) is None]:
                 raise ValueError(f"The glossary's entry {term!r} has the unknown language {unknown[0]!r}. Correct it.")
             if forms:
-                self.translated.append({ENGLISH: term} | {as_tag(tag): form for tag, form in forms.items()})
+                self.translated.append({ENGLISH: term} | {as_tag(tag): form.strip() for tag, form in forms.items()})
         self._pairs: dict[tuple[str, str], tuple[regex.Pattern, dict[str, str]]] = {}
 
     @classmethod
@@ -45,12 +46,7 @@ class Glossary:
             terms = yaml.load(Path(source).read_text(encoding="utf-8-sig").replace("\t", " "), yaml.BaseLoader)
         except (yaml.YAMLError, UnicodeDecodeError) as error:
             raise ValueError(f"{source} is not JSON or YAML in UTF-8: {error}") from None
-        is_mapping = isinstance(terms, dict)
-        return cls(
-            {term: None if forms in ("", "~", "null") else forms for term, forms in terms.items()}
-            if is_mapping
-            else terms
-        )
+        return cls(_with_nulls(terms))
 
     def listed(self, language: str) -> str:
         """The terms in words, for an LLM that writes this language itself."""
@@ -86,6 +82,12 @@ class Glossary:
                 form = form[0].upper() + form[1:]
             found.append(Span(match.start(), match.end(), Kind.TERM, form))
         return found
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nulls(each) for key, each in value.items()}
+    return None if value in ("", "~", "null") else value
 
 
 def _any_of(terms: list[str], flags: int) -> regex.Pattern:

@@ -58,7 +58,7 @@ class Layout:
         return layout
 
     def spans_in(self, start: int, end: int) -> list[Span]:
-        return [span for span in _starting_in(self.spans, start, end) if span.end <= end]
+        return [span for span in _starting_in(self.spans, start, end) if span.end <= end] if self.spans else []
 
     def pieces(self, start: int, end: int, more: Iterable[Span] = ()) -> Iterator[tuple[str, Span | None]]:
         """A segment as a model reads it, piece by piece, each with its span unless it is prose."""

@@ -34,7 +34,7 @@ def normalise(text: str, lacking: Collection[str] = ()) -> str:
 
 def on_one_line(text: str) -> str:
     """Makes one space of each run of white space, but keeps the spaces that bind, as in French's `1 000 €`."""
-    return _LOOSE_SPACE.sub(" ", text).strip()
+    return (text if text.isprintable() and "  " not in text else _LOOSE_SPACE.sub(" ", text)).strip()
 
 
 def _plain_form(character: str, lacking: Collection[str]) -> str:

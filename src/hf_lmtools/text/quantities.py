@@ -37,6 +37,9 @@ _CLOCK = regex.compile(r" ?(?::|h ?\d|h\b|uhr|時|点|时|น\.)")
 _ROMAN = regex.compile(r"(?<![A-Za-z])[IVX]+(?![A-Z]|[a-z]{3})")
 _MINUS = regex.compile(r"[-\u2013\u2212]|(?i:min|moins|menos|零下|минус|マイナス)")
 _WORD = regex.compile(r"(?<![\w-])\p{L}++(?:(?<=ty)-\p{L}++)?")
+# What is left of a number that has lost a digit: `.000`, `15:0`, or `05` where it is no time or date.
+_BROKEN = regex.compile(r"(?<![\d\p{L}])[.,]000|\b\d\d:\d\b|(?<![\d.,:/h時-]\s?)0\d++(?!\s?[.,:/h-]|\d)")
+_SIDE_BY_SIDE = regex.compile(r"\d+(?: [1-9]\d\d)+")
 _SCORE = regex.compile(r"(?<![\d.,])(\d) ?[-\u2013:&] ?(\d)(?![\d]|[.,]\d)")
 _CHAIN = regex.compile(r" ?(?:多|余|餘|de |d'|-)? ?")
 
@@ -72,7 +75,7 @@ def quantities_in(text: str, language: str) -> list[Quantity]:
         groups = [Decimal(int(group[:MAX_DIGITS])) for group in regex.findall(r"\d+", match[0])]
         quantity = Quantity(start, end, match[0], {Decimal(read)} if read.count(".") < 2 else set())
         is_time = len(groups) == 2 and bool(regex.fullmatch(r"[012]?\d\.[0-5]\d", match[0]))
-        if is_time or read.count(".") > 1 or (len(groups) > 1 and " " in match[0]):
+        if is_time or read.count(".") > 1 or _SIDE_BY_SIDE.fullmatch(match[0]):
             quantity.parts = [group for group in groups if group]
         if _HALF_DAY.match(lower, end) or _CLOCK.match(lower, end):
             quantity.values |= {(groups[0] + 12) % 24} if groups[0] <= 24 and len(groups) == 1 else set()
@@ -111,9 +114,12 @@ class Side:
     def of(cls, text: str, language: str) -> "Side":
         return cls(text, language, quantities_in(text, language))
 
+    def stated_values(self) -> set[Decimal]:
+        return {value for each in self.quantities if each.written != "00" for value in (*each.values, *each.parts)}
+
     def unstated(self, other: "Side") -> list[Quantity]:
         """The quantities of `other` that this sentence does not give in any form."""
-        values = {value for each in self.quantities if each.written != "00" for value in (*each.values, *each.parts)}
+        values = self.stated_values()
         missing = [each for each in other.quantities if values.isdisjoint(each.values)]
         if missing:
             values |= set(self._implied(other))
@@ -189,18 +195,21 @@ def checked_numbers(sentence: str, source: str, output: str, target: str) -> tup
     if len(missing) == len(strays) == 1 and _is_slip(missing[0], strays[0]):
         right = in_digits_of(respell(missing[0].written, source, target), strays[0].written)
         return output[: strays[0].start] + right + output[strays[0].end :], None
-    if not has_number_words(target) and not strays:  # A small number may be there, in words that CLDR does not have.
-        missing = [each for each in missing if not _is_small(each)]
     if missing := missing or written.unstated(in_words):
         return output, f"{missing[0].written} is missing or has another value"
+    if (broken := _BROKEN.search(output)) and not _BROKEN.search(sentence):
+        return output, f"{broken[0].strip()} is not a complete number"
     digits = Counter(map(int, _DIGIT.findall(output)))
     for score in _SCORE.finditer(sentence):  # Nobody writes half of `2-1` in words.
         if (wanted := Counter(map(int, score.groups()))) & digits and wanted - digits:
             return output, f"{score[0]} is missing or has another value"
-    if strays := [each for each in strays if not _is_small(each)]:
+    # A small number may translate any of many words, unless it stands where one of the source's has gone.
+    stated = written.stated_values()
+    is_one_gone = len(written.quantities) <= len(original.quantities)
+    is_one_gone |= any(stated.isdisjoint(each.values) for each in original.quantities)
+    if strays := [each for each in strays if is_one_gone or not _is_small(each)]:
         return output, f"{strays[0].written} is not in the source"
-    values = {value for each in written.quantities for value in each.values}
-    negative = [each for each in original.quantities if _is_negative(each, sentence) and each.values & values]
+    negative = [each for each in original.quantities if _is_negative(each, sentence) and each.values & stated]
     if negative and not _MINUS.search(output):
         return output, f"{negative[0].written} has lost its sign"
     return output, None
@@ -214,8 +223,9 @@ def _in_words(sentence: str, source: str, target: str) -> list[Quantity]:
     if base_language(source) != ENGLISH or not has_number_words(target):
         return []
     least = 0 if prefers_digits(target) else SMALL
-    words = ((match, english_values().get(match[0], Decimal(0))) for match in _WORD.finditer(sentence))
-    return [Quantity(match.start(), match.end(), match[0], {value}) for match, value in words if value > least]
+    values = english_values()
+    words = (word for word in _WORD.findall(sentence) if values.get(word, 0) > least)
+    return [Quantity(start := sentence.index(word), start + len(word), word, {values[word]}) for word in words]
 
 
 def _is_negative(quantity: Quantity, text: str) -> bool:

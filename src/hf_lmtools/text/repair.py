@@ -57,7 +57,7 @@ class Sentence:
     @cached_property
     def text(self) -> str:
         """What the model reads at first."""
-        return self.layout.sentence(self.start, self.end)
+        return on_one_line("".join(text for text, _ in self.pieces))
 
     @cached_property
     def prose(self) -> str:
@@ -129,6 +129,8 @@ class Sentence:
 
     def _fitted(self, words: str, slots: Sequence[Slot]) -> str:
         spans, context = self.layout.spans_in(self.start, self.end), self.layout.contexts.get(self.start)
+        if not (spans or slots or context):
+            return words
         entities = {
             html.unescape(self.layout.text[span.start : span.end]) for span in spans if span.kind is Kind.CHARACTER
         }
@@ -213,7 +215,9 @@ def _is_nested(wanted: Sequence[Slot], found: Sequence[Slot]) -> bool:
 
 def _degenerate(source: str, output: str) -> str | None:
     """Says if a translation is stuck in a loop, or far too short."""
-    if len(output) > 12 and _LOOP.search(output.lower()) and not _LOOP.search(source.lower()):
+    words = output.lower().replace(",", "").split()
+    may_loop = len(words) - len(set(words)) >= 2 or max(map(len, words), default=0) > 12  # The search is slow.
+    if may_loop and _LOOP.search(output.lower()) and not _LOOP.search(source.lower()):
         return "it repeats itself"
     if 2 * len(output) > len(source):
         return None
