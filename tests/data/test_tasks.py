@@ -65,7 +65,7 @@ def test_the_llm_answers_prompts_and_the_translator_makes_the_other_sides_once(b
     def answer_texts(model, processor, texts, tgt_lang, route, **options):
         calls.append(route)
         written = (f"{route}({text}, {language[:2]})" for text, language in zip(texts, tgt_lang, strict=True))
-        return [[{"generated_text": text, "truncated": "endless" in text}] for text in written]
+        return [[{"generated_text": text, "truncated": "endless" in text, "warnings": []}] for text in written]
 
     monkeypatch.setattr(task_synthesis, "answer_texts", answer_texts)
     model, processor = backbones.bridge()
@@ -80,6 +80,16 @@ def test_the_llm_answers_prompts_and_the_translator_makes_the_other_sides_once(b
         ("Ja", "Yes", "cascade(Yes, de)"),
     ]
     assert complete_task_rows(rows, ["de", "fr", "cs"], model, processor, 2) == made and len(calls) == 3
+
+
+def test_a_row_whose_translation_has_a_wrong_number_is_dropped(backbones, monkeypatch):
+    def answer_texts(model, processor, texts, **options):
+        answer = {"generated_text": "Es sind 30.", "tgt_lang": "de", "truncated": False, "warnings": ["Any."]}
+        return [[answer | {"english_text": text}] for text in texts]
+
+    monkeypatch.setattr(task_synthesis, "answer_texts", answer_texts)
+    rows = [{"request": "Are there 30?", "english": f"There are {count}."} for count in (30, 45)]
+    assert [row["english"] for row in complete_task_rows(rows, ["de"], *backbones.bridge())] == ["There are 30."]
 
 
 def test_a_rows_context_is_not_translated_again():

@@ -60,7 +60,8 @@ def test_other_translators_run_the_default_recipe(recipe, backbones, translator)
 
 def test_english_task_data_continues_a_bridge_with_a_lora_and_ends_in_stored_routes(recipe, tmp_path, monkeypatch):
     def copy(model, processor, texts, **options):  # random weights would never end an answer
-        return [[{"generated_text": text if isinstance(text, str) else "Yes", "truncated": False}] for text in texts]
+        written = (text if isinstance(text, str) else "Yes" for text in texts)
+        return [[{"generated_text": text, "truncated": False, "warnings": []}] for text in written]
 
     monkeypatch.setattr(task_synthesis, "answer_texts", copy)
     first = train_bridge(recipe("first"))
