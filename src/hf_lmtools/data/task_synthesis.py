@@ -60,8 +60,10 @@ def complete_task_rows(
 
 def _is_sound(answer: Answer) -> bool:
     """A translation with a wrong number would teach the bridge to change numbers."""
-    if answer["truncated"] or not answer["warnings"]:
-        return not answer["truncated"]
+    if answer["truncated"]:
+        return False
+    if not answer["warnings"]:
+        return True
     return checked_numbers(answer["english_text"], ENGLISH, answer["generated_text"], answer["tgt_lang"])[1] is None
 
 

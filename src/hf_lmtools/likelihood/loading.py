@@ -96,8 +96,5 @@ def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
 
 def at_revision(name: str, revision: str | None) -> str:
     """The folder that holds a Hub model's files at a branch, tag or commit. With no revision, the name itself."""
-    if revision is None:
-        return name
-    if Path(name).is_dir():
-        raise ValueError(f"{name} is a folder, which has no revisions. Leave out `revision`.")
-    return snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES)
+    pretrained.check_revision(name, revision)
+    return name if revision is None else snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES)

@@ -139,6 +139,12 @@ def text_model_of(model: Any) -> Any:
     return text_model.eval()
 
 
+def check_revision(name: str, revision: str | None) -> None:
+    """Refuses a revision of a folder, where it would have no effect."""
+    if revision is not None and Path(name).is_dir():
+        raise ValueError(f"{name} is a folder, which has no revisions. Leave out `revision`.")
+
+
 def check_revisions(revisions: dict[str, str | None] | None, sources: dict[str, Any]) -> None:
     """Refuses a revision that would have no effect."""
     for role, revision in (revisions or {}).items():

@@ -66,7 +66,12 @@ class ModelFolder:
 
     def own_files(self) -> set[str]:
         """The files that a command wrote here, and that still hold what it wrote."""
-        return {name for name, digest in self._record().items() if digest and _digest(self.path / name) == digest}
+        return set(self._own_digests())
+
+    def _own_digests(self) -> dict[str, str]:
+        return {
+            name: digest for name, digest in self._record().items() if digest and _digest(self.path / name) == digest
+        }
 
     def check_is_free(self, names: Iterable[str] = ()) -> None:
         """Raises if a file of the user's would be replaced by a model or by `names`, or would load as a part of it."""
@@ -108,7 +113,7 @@ class ModelFolder:
             shutil.rmtree(self._staged, ignore_errors=True)
             raise
         swap = {
-            "old": {name: _digest(self.path / name) for name in self.own_files()},
+            "old": self._own_digests(),
             "new": {name: _digest(path) for name, path in sources.items()},
             "sources": {name: _name(path, self.path) for name, path in sources.items()},
             "spent": [_name(path, self.path) for path in spent],

@@ -4,8 +4,9 @@ py3langid decides, except where CLD2 recognises a language that it lacks, or whe
 neither has. Short messages say too little for any of them, and go by everyday words and by what is expected.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import pycld2
@@ -17,7 +18,7 @@ from .layout import Layout
 from .normalising import own_letters
 from .profiles import Profile, best_profile
 
-SAMPLE_CHARACTERS, SHORT_CHARACTERS = 2000, 30
+SAMPLE_CHARACTERS, SAMPLE_SENTENCES, SHORT_CHARACTERS = 2000, 100, 30
 # What a bridge was trained for counts as this much likelier than the rest. A short text says less, and leans more.
 EXPECTED_ODDS, SHORT_EXPECTED_ODDS = 4.0, 20.0
 # Where all candidates together have less than this share of the probability, the text is in none of them.
@@ -79,17 +80,21 @@ def is_detectable(language: str) -> bool:
     return bool(_codes_by_label((language,)))
 
 
-def _prose_of(text: str) -> str:
-    """A sample without code and URLs, which look like English, and without English if it has other sentences."""
+def _sentences_of(text: str) -> Iterator[str]:
+    """The first sentences of a text without their code and URLs, which look like English."""
     layout = Layout.of(text[: 10 * SAMPLE_CHARACTERS], "und")
-    sentences = [" ".join(part for part, span in layout.pieces(*each) if not span) for each in layout.segments[:100]]
-    others = [sentence for sentence in sentences if not is_stray_english(sentence, "und")] if len(sentences) > 1 else []
-    # A name or a heading between English sentences does not make the text foreign.
-    is_foreign = (
-        len(" ".join(others).split()) >= MIN_ENGLISH_WORDS and _identifier().classify(" ".join(others))[0] != ENGLISH
-    )
-    is_foreign = is_foreign and _identifier().classify(" ".join(others))[1] >= SURE_SHARE
-    return " ".join(" ".join(others if is_foreign else sentences).split())[:SAMPLE_CHARACTERS]
+    return (" ".join(part for part, span in layout.pieces(*each) if not span) for each in layout.segments)
+
+
+def _prose_of(text: str) -> str:
+    """A sample of a text's prose, without English if it has other sentences."""
+    sentences = list(islice(_sentences_of(text), SAMPLE_SENTENCES))
+    others = " ".join(each for each in sentences if not is_stray_english(each, "und")) if len(sentences) > 1 else ""
+    if len(others.split()) >= MIN_ENGLISH_WORDS:  # A name or a heading between English sentences is no foreign text.
+        label, probability = _identifier().classify(others)
+        if label != ENGLISH and probability >= SURE_SHARE:
+            sentences = [others]
+    return " ".join(" ".join(sentences).split())[:SAMPLE_CHARACTERS]
 
 
 def is_stray_english(sentence: str, language: str) -> bool:
@@ -108,8 +113,7 @@ def is_stray_english(sentence: str, language: str) -> bool:
 
 def is_in_language(text: str, language: str, rivals: Collection[str]) -> bool:
     """False if one of `rivals` is likelier, or any other language far likelier. A bare number is in every language."""
-    layout = Layout.of(text[: 10 * SAMPLE_CHARACTERS], "und")
-    if not (prose := " ".join(part for each in layout.segments for part, span in layout.pieces(*each) if not span)):
+    if not (prose := " ".join(_sentences_of(text))):
         return True
     own, labels = _codes_by_label((language,)), _codes_by_label(tuple(rivals))
     ranking = _identifier().rank(prose[:SAMPLE_CHARACTERS])

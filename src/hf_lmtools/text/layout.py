@@ -15,7 +15,7 @@ from .sentences import break_near_middle, ends_a_sentence, runs_on, sentence_end
 from .spans import Kind, Paragraph, Range, Span, find_tokens
 from .structure import parse
 
-MARKUP = (Kind.TAG, Kind.EMPHASIS)
+MARKUP, IN_PROSE = (Kind.TAG, Kind.EMPHASIS), (Kind.CHARACTER, Kind.BREAK)
 _CELL = regex.compile(r"[^\t|\v\f\x85\u2028\u2029]+")
 _NUMBER_ALONE = regex.compile(r"[^\p{L}\d]*+\d\P{L}*+")
 # A number takes its unit and the letters that touch it along, as in `3 kg` and `MP3`. Those make no sentence.
@@ -80,9 +80,7 @@ class Layout:
 
     def fragments(self, start: int, end: int, more: Iterable[Span] = ()) -> list[Range]:
         """The prose between the spans of a segment."""
-        spans = [
-            span for span in _apart([*self.spans_in(start, end), *more]) if span.kind.name not in ("CHARACTER", "BREAK")
-        ]
+        spans = [span for span in _apart([*self.spans_in(start, end), *more]) if span.kind not in IN_PROSE]
         edges, fragments = [start, *(place for span in spans for place in span[:2]), end], []
         for first, last in zip(edges[::2], edges[1::2], strict=True):
             if _WORD.search(part := self.text[first:last]):

@@ -12,7 +12,7 @@ import regex
 
 from .detection import detect_language, is_stray_english
 from .glossary import Glossary, Terms
-from .languages import ENGLISH, as_tag, has_spaces, is_english, is_same_variety, parse_tag
+from .languages import as_tag, has_spaces, is_english, is_same_variety, parse_tag
 from .layout import Layout
 from .repair import Checked, Sentence, Slot
 from .spans import Range
@@ -198,11 +198,18 @@ def _units(index: int, job: Job, drafts: dict[str, _Draft], repair: bool) -> lis
                 drafts[language].warn(start, end, "{} was not translated, since it is in English.")
             continue
         units.append(Unit(index, start, end, text, languages))
-        if unread := [each for each in text if each in layout.lacking and each.isalpha()] if layout.lacking else ():
-            prose = Sentence(layout, start, end, ENGLISH).prose
-            for language in languages if (unread := [each for each in unread if each in prose]) else ():
-                drafts[language].warn(start, end, f"The translator cannot read {unread[0]!r} in {{}}.")
+        if letter := _unread_letter(layout, start, end):
+            for language in languages:
+                drafts[language].warn(start, end, f"The translator cannot read {letter!r} in {{}}.")
     return units
+
+
+def _unread_letter(layout: Layout, start: int, end: int) -> str | None:
+    """A letter of a segment's prose that the model lacks. Those inside spans are copied, and so are not lost."""
+    if not layout.lacking:
+        return None
+    letters = (each for text, span in layout.pieces(start, end) if not span for each in text if each.isalpha())
+    return next((each for each in letters if each in layout.lacking), None)
 
 
 def _translate_again(failures: list[_Failure], translate: Translate) -> list[_Failure]:

@@ -39,6 +39,11 @@ class Slot(NamedTuple):
     written: str
     span: Span | None
 
+    @property
+    def is_translated_term(self) -> bool:
+        """Such a term may rightly be in another case, or inside a compound."""
+        return self.span is not None and self.span.kind is Kind.TERM and self.sought == self.span.written
+
 
 @dataclass
 class Sentence:
@@ -176,9 +181,9 @@ def _with_slots(output: str, slots: Sequence[Slot]) -> tuple[str, list[Slot]]:
     waiting, found, forms = defaultdict(deque), [], {}  # type: ignore[var-annotated]
     for slot in slots:
         waiting[key := slot.sought.upper().replace(" ", "")].append(slot)
-        is_inflected = slot.span is not None and slot.span.kind is Kind.TERM and slot.sought == slot.span.written
-        before = "(?<![A-Za-z0-9])" * (slot.sought[0].isascii() and slot.sought[0].isalnum() and not is_inflected)
-        after = "(?![A-Za-z0-9])" * (slot.sought[-1].isascii() and slot.sought[-1].isalnum() and not is_inflected)
+        is_whole_word = not slot.is_translated_term
+        before = "(?<![A-Za-z0-9])" * (is_whole_word and slot.sought[0].isascii() and slot.sought[0].isalnum())
+        after = "(?![A-Za-z0-9])" * (is_whole_word and slot.sought[-1].isascii() and slot.sought[-1].isalnum())
         spellings = (
             regex.escape(each, literal_spaces=True).replace(" ", " ?") for each in {slot.sought, slot.sought.upper()}
         )
@@ -189,9 +194,7 @@ def _with_slots(output: str, slots: Sequence[Slot]) -> tuple[str, list[Slot]]:
             return match[0]
         if (slot := queue.popleft()).span is LOOKALIKE:
             return match[0]
-        # A translated term may rightly be in another case, or inside a compound.
-        is_term = slot.span is not None and slot.sought == slot.span.written
-        found.append(slot._replace(written=match[0]) if is_term else slot)
+        found.append(slot._replace(written=match[0]) if slot.is_translated_term else slot)
         return SLOT
 
     words = regex.sub("|".join(forms[key] for key in sorted(forms, key=len, reverse=True)), take, output, flags=regex.I)

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from ...nn.pretrained import load_config
+from ...nn.pretrained import check_revision, load_config
 from .configuration_xbridge import XBridgeConfig
 from .processing_xbridge import XBridgeProcessor
 
 
 def open_bridge(name: str, revision: str | None = None) -> tuple[XBridgeConfig, XBridgeProcessor]:
-    if revision is not None and Path(name).is_dir():
-        raise ValueError(f"{name} is a folder, which has no revisions. Leave out `revision`.")
+    check_revision(name, revision)
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise ValueError(f"{name} holds no finished model. If its training was interrupted, run that command again.")
     if not isinstance(config := load_config(name, revision=revision, trust_remote_code=False), XBridgeConfig):
