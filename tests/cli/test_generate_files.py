@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from hf_lmtools.text.detection import Detected
 from hf_lmtools_command import main
 
 ROWS = [
@@ -71,3 +72,9 @@ def test_a_plot_replaces_only_an_earlier_plot(backbones, tmp_path):
     assert [main(command), main(command)] == [0, 0]
     (tmp_path / "a.svg").write_text(edited := (tmp_path / "a.svg").read_text() + "<!-- mine -->")
     assert main(command) == 1 and (tmp_path / "a.svg").read_text() == edited
+
+
+def test_a_doubt_about_the_language_is_among_the_answers_warnings(generate, capsys, monkeypatch):
+    monkeypatch.setattr("hf_lmtools.pipelines.requests.detect_language", lambda *_: Detected("de", "A guess."))
+    assert main([*(flag for flag in generate if "src_lang" not in flag), "--tgt_lang=fr", "--json", "Taxi"]) == 0
+    assert json.loads(capsys.readouterr().out)["warnings"][0] == "A guess."

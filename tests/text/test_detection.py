@@ -1,6 +1,6 @@
 import pytest
 
-from hf_lmtools.text.detection import detect_language, is_in_language
+from hf_lmtools.text.detection import detect_language, general_label, is_in_language
 from hf_lmtools.text.profiles import fit_profile
 
 CODES = ["eng_Latn", "deu_Latn", "fra_Latn", "ces_Latn"]
@@ -61,9 +61,20 @@ def test_a_few_characters_tell_chinese_scripts_apart():
 
 def test_a_bridge_detects_a_language_that_no_identifier_has_by_its_training_text():
     sentences = ["Mbwa yikimbila mu lupango lwa bana.", "Bana bakimbila ku lupango lwa mbwa.", "Mbwa ya bana yilala."]
-    profiles, codes = {"kmb_Latn": fit_profile(sentences)}, [*CODES, "kmb_Latn", "swh_Latn"]
+    profiles, codes = {"kmb_Latn": fit_profile(sentences, general_label)}, [*CODES, "kmb_Latn", "swh_Latn"]
     assert detect_language("Bana balala mu lupango.", codes, (), profiles).language == "kmb_Latn"
     assert detect_language("Ein Hund rennt im Park.", codes, (), profiles).language == "deu_Latn"
+
+
+def test_a_profile_overrules_the_identifier_only_where_that_mistook_the_training_text():
+    sentences = [
+        "Der Hund rennt durch den Park.",
+        "Die Kinder spielen mit dem Hund.",
+        "Der Mann rennt mit den Kindern.",
+    ]
+    profiles, codes = {"ltz_Latn": fit_profile(sentences, general_label)}, [*CODES, "ltz_Latn"]
+    assert detect_language("Der Mann rennt durch den Park.", codes, (), profiles).language == "ltz_Latn"
+    assert detect_language("Gestern war das Wetter viel zu schlecht.", codes, (), profiles).language == "deu_Latn"
 
 
 def test_a_short_message_leans_to_what_is_expected_and_doubt_is_told():

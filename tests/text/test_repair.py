@@ -38,6 +38,11 @@ def scripted(text, *answers, source="de", target="en", **options):
         ("en", "It is from the 19th century.", "fr", "Il date du XIXe siècle."),
         ("en", "It opened in 2019.", "th", "เปิดในปี 2562"),
         ("en", "Is it 1,000 euros?", "fr", "C'est 1\u202f000\xa0euros\u202f?"),
+        ("ja", "3曲目を歌った。", "en", "He sang his third song."),
+        ("ja", "11月6日から1週間かかった。", "en", "It took a week from Nov. 6."),
+        ("en", "It cost £120 million.", "ja", "それは1億2千万ポンドかかった。"),
+        ("en", "No one saw the last one.", "ja", "誰も最後のを見なかった。"),
+        ("en", "It covers 10 square miles.", "de", "Es umfasst 26 km²."),
         ("de", "Nein, nein, nein, nein!", "en", "No, no, no, no!"),
     ],
 )
@@ -88,6 +93,22 @@ def test_a_slip_is_put_right_in_the_outputs_own_digits_and_a_count_in_words_is_m
     assert not result.warnings
     result, _ = scripted("Six dogs came.", "犬が来た。", "犬が来た。", source="en", target="ja")
     assert "Six is missing" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "output", "fault"),
+    [
+        ("He won his third race.", "ja", "彼はレースに勝った。", "third is missing"),
+        ("It took an hour.", "ja", "時間かかった。", "an hour is missing"),
+        ("They want a second summit.", "zh", "他们想要峰会。", "second is missing"),
+        ("Two dogs came.", "th", "สุนัขมา", "Two is missing"),
+        ("Opinion is divided.", "ja", "意見がつに割れている。", "not a complete number"),
+        ("He is 6 feet 6 inches tall.", "ja", "彼は6フィートインチだ。", "less often"),
+        ("It rained 10 inches.", "de", "Es regnete 0 Zoll.", "10 is missing"),
+    ],
+)
+def test_a_small_number_that_is_lost_is_reported(text, target, output, fault):
+    assert fault in scripted(text, output, output, source="en", target=target)[0].warnings[0]
 
 
 def test_a_sentence_is_cut_only_to_keep_what_must_arrive():

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ class Item:
     source: str | None
     targets: tuple[str, ...]
     columns: Record
+    warnings: Sequence[str] = ()
+    """Any doubt about its detected language."""
 
 
 def parser() -> ArgumentParser:
@@ -157,8 +159,7 @@ def _settle_languages(items: list[Item], router: Router, system_prompt: str | No
         texts, sources = [items[index].text for index in indices], [items[index].source for index in indices]
         requests = make_requests(texts, router, sources, None, targets or None, system_prompt)  # type: ignore[arg-type]
         for index, request in zip(indices, requests, strict=True):
-            items[index].source = request.source
-            _log(request.warnings)
+            items[index].source, items[index].warnings = request.source, request.warnings
             routes |= {f"{way.source} -> {way.target} by {way.name}": None for way in request.ways if request.text}
     logger.info("\n".join(routes))
 
@@ -177,6 +178,8 @@ def _answered(bridge: Any, items: list[Item], progress: bool, options: dict[str,
         answers = bridge(texts, src_lang=sources, tgt_langs=targets or None, progress=progress, **options)
         for index, answer in zip(indices, answers, strict=True):
             rows[index] = answer if targets else [answer]
+            for each in rows[index]:
+                each["warnings"][:0] = items[index].warnings
     _log([warning for row in rows for answer in row for warning in answer["warnings"]])
     if cut := sum(any(answer["truncated"] for answer in row) for row in rows):
         logger.warning("%d of %d answers were cut at a token limit. --json shows which.", cut, len(rows))
@@ -187,6 +190,7 @@ def _streamed(bridge: Any, items: list[Item], kind: str, options: dict[str, Any]
     for item in items:
         others = {name: cell for name, cell in item.columns.items() if not _holds_texts(name)}
         for piece in bridge.stream(item.text, src_lang=item.source, tgt_lang=next(iter(item.targets), None), **options):
+            piece["warnings"], item.warnings = [*item.warnings, *piece["warnings"]], ()
             yield from [piece["generated_text"]] if kind == TEXT else as_records([record_of(others, piece)], kind)
             _log(piece["warnings"])
             if piece["truncated"]:

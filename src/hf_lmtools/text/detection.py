@@ -1,7 +1,8 @@
 """Tells which language a text is in.
 
-py3langid decides, except where CLD2 recognises a language that it lacks, or where a text fits the profile of one that
-neither has. Short messages say too little for any of them, and go by everyday words and by what is expected.
+py3langid decides, except where CLD2 recognises a language that it lacks, or where a text fits the profile of a language
+that it lacks or often mistakes. Short messages say too little for any of them, and go by everyday words and by what is
+expected.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -74,6 +75,11 @@ def _codes_by_label(candidates: tuple[str, ...]) -> dict[str, str]:
 def _known_languages() -> list[str]:
     cld2 = (label for name, label in pycld2.LANGUAGES if name in pycld2.DETECTED_LANGUAGES)
     return [label for label in (*_identifier().labels, *cld2) if label != "zxx" and parse_tag(label)]
+
+
+def general_label(text: str) -> str:
+    """Returns the language that py3langid takes a text for."""
+    return _identifier().classify(text)[0]
 
 
 def is_detectable(language: str) -> bool:
@@ -149,7 +155,7 @@ def detect_language(
             odds.setdefault(by_label[label], probability)
     if sum(odds.values()) < MIN_SHARE:
         raise ValueError(
-            f"The text {text[:40]!r} looks like {language_name(_identifier().classify(prose)[0])}, which the "
+            f"The text {text[:40]!r} looks like {language_name(general_label(prose))}, which the "
             "translator does not have. If it is another language, pass `src_lang`."
         )
     lean = SHORT_EXPECTED_ODDS if len(prose.encode()) < SHORT_CHARACTERS else EXPECTED_ODDS
@@ -184,15 +190,20 @@ def _by_everyday_words(prose: str, codes: tuple[str, ...], favoured: list[str]) 
 
 
 def _beyond_py3langid(prose: str, codes: tuple[str, ...], profiles: Mapping[str, Profile]) -> str | None:
-    """A candidate that py3langid could never name, if a profile, CLD2 or the script shows it."""
+    """A candidate that py3langid lacks or often mistakes, if a profile, CLD2 or the script shows it."""
     reached = set(_codes_by_label(codes).values())
     fitted = best_profile(prose, profiles)
-    if fitted and fitted[1] >= GOOD_FIT and (code := match_code(fitted[0], codes)) and code not in reached:
-        return code
+    own = match_code(fitted[0], codes) if fitted and fitted[1] >= GOOD_FIT else None
+    if own and own not in reached:
+        return own
     # CLD2 refuses control characters.
     is_reliable, _, ((_, label, percent, _), *_) = pycld2.detect(" ".join(_WORDS.findall(prose)), isPlainText=True)
     if is_reliable and percent >= 100 * SURE_SHARE and (code := match_code(label, codes)) and code not in reached:
         return code
+    if fitted and own:
+        mistakes = [label for label in profiles[fitted[0]]["labels"] if _codes_by_label(codes).get(label) != own]
+        if mistakes and general_label(prose) in mistakes:
+            return own
     letters = "".join(_WORDS.findall(prose[:200]))
     scripts = {script_of(code): code for code in codes}
     unreached = scripts.keys() - {script_of(code) for code in reached} - {"Hant", None}

@@ -7,22 +7,28 @@ from functools import cache, lru_cache
 
 import regex
 from babel import Locale, UnknownLocaleError
-from unicode_rbnf import RbnfEngine
+from unicode_rbnf import FormatPurpose, RbnfEngine
+from unicode_rbnf.engine import RbnfError
 
-from .languages import ENGLISH, UNSPACED_LETTERS
+from .languages import ENGLISH, UNSPACED_LETTERS, has_spaces
 from .sentences import base_language
 
 # Every language borrows these now and then, and CLDR lists no abbreviation or second word of English's.
 COMMON_MAGNITUDES = {"k": 3, "m": 6, "mn": 6, "mln": 6, "b": 9, "bn": 9, "million": 6, "lakh": 5, "crore": 7}
 OTHER_MAGNITUDES = {
     "en": {"hundred": 2},
-    "ja": {"百": 2, "千": 3},
+    "ja": {"百": 2, "千": 3, "百万": 6, "千万": 7},
     "zh": {"百": 2, "千": 3, "百万": 6, "千万": 7, "萬": 4, "億": 8},
     "bn": {"মিলিয়ন": 6, "বিলিয়ন": 9, "লক্ষ": 5},
 }
-OTHER_NUMBER_WORDS = {
+OTHER_NUMBER_WORDS: dict[str, dict[str, tuple[float, ...]]] = {
     "en": {"half": (50, 0.5, 30), "dozen": (12,), "decade": (10,), "century": (100,), "fortnight": (14,), "noon": (12,)}
+    | dict.fromkeys(("twice", "double", "both", "pair", "couple"), (2,))
+    | dict.fromkeys(("once", "single", "another"), (1,)),
+    "zh": dict.fromkeys("两兩", (2,)),
 }
+ONE_UNIT = regex.compile(r"(?i)\b(?:an?|another) (?:minute|hour|week|month|year|mile)\b(?! (?:earlier|before))")
+"""In English, `an hour` is as exact as `1 hour`."""
 UNSPACED = regex.compile(f"[{UNSPACED_LETTERS}]")
 
 
@@ -70,20 +76,30 @@ def _speller(language: str) -> RbnfEngine | None:
     return RbnfEngine.for_language(code) if code in RbnfEngine.get_supported_languages() else None
 
 
+def _counts_and_ranks(number: int, language: str) -> set[str]:
+    """Every form that CLDR has of `three` and `third`."""
+    words, speller = set[str](), _speller(language)
+    for purpose in (FormatPurpose.CARDINAL, FormatPurpose.ORDINAL) if speller else ():
+        with suppress(ValueError, RbnfError):  # Some languages have no rules for ranks.
+            words.update(speller.format_number(number, purpose).text_by_ruleset.values())  # type: ignore[union-attr]
+    return words
+
+
 @lru_cache(maxsize=512)
-def prefers_digits(language: str) -> bool:
-    """Whether it writes even its months with digits, as Chinese, Japanese and Korean do."""
-    return (locale := locale_of(language)) is not None and locale.months["format"]["abbreviated"][1][0].isdecimal()
+def has_plain_numerals(language: str) -> bool:
+    """Whether its words for small numbers take no endings, as in Chinese, Japanese, Korean and Thai."""
+    locale = locale_of(language)
+    return not has_spaces(language) or (locale is not None and locale.months["format"]["abbreviated"][1][0].isdecimal())
 
 
 @cache
 def english_values() -> dict[str, Decimal]:
-    """The words for months and for counts, but for those with another meaning: `one`, `second` and `May`."""
-    speller, months = _speller(ENGLISH), Locale(ENGLISH).months["format"]["wide"]
-    assert speller is not None
-    words = {name: number for number, name in months.items() if name != "May"}
+    """The words for months, counts and ranks, but for those with another meaning: `one`, `first`, `second`, `May`."""
+    months = Locale(ENGLISH).months["format"]
+    words = {name: number for form in ("wide", "abbreviated") for number, name in months[form].items() if name != "May"}
+    del words["Jan"], words["Mar"], words["Jun"]  # These are names too.
     for number in range(2, 100):
-        for word in set(speller.format_number(number).text_by_ruleset.values()) - {"second"}:
+        for word in _counts_and_ranks(number, ENGLISH) - {"second"}:
             words |= {word: number, word.capitalize(): number}
     return {word: Decimal(number) for word, number in words.items()}
 
@@ -97,14 +113,18 @@ def spellings(value: Decimal, language: str) -> regex.Pattern | None:
     """A pattern for the ways to say `value` in words, as a count, a rank or a month, in a folded text."""
     words = {word for word, values in OTHER_NUMBER_WORDS.get(base_language(language), {}).items() if value in values}
     if value == int(value) and 0 <= value < 10**12:
-        if (speller := _speller(language)) is not None:
-            words |= set(speller.format_number(int(value)).text_by_ruleset.values())
+        words |= _counts_and_ranks(int(value), language)
         if (locale := locale_of(language)) is not None and 1 <= value <= 12:
             words |= {locale.months[use]["wide"][int(value)] for use in ("format", "stand-alone")}
-        if value == 2 and base_language(language) == "zh":
-            words |= {"两", "兩"}
+            if base_language(language) == ENGLISH:
+                words.add(locale.months["format"]["abbreviated"][int(value)] + ".")
     forms = set()
     for word in filter(None, (regex.sub("[\xad\u200b]", "", folded(each)) for each in words)):
         start = "" if UNSPACED.match(word) else r"(?<!\p{L})"
-        forms.add(start + r"\p{L}{0,3}[ -]?".join(regex.escape(stem(part)) for part in regex.split("[ -]", word)))
+        forms.add(
+            start
+            + r"\p{L}{0,3}[ -]?".join(
+                regex.escape(part if part.endswith(".") else stem(part)) for part in regex.split("[ -]", word)
+            )
+        )
     return regex.compile("|".join(sorted(forms))) if forms else None

@@ -8,7 +8,7 @@ from decimal import Decimal
 import regex
 
 from .languages import ENGLISH
-from .number_words import english_values, folded, has_number_words, magnitudes, prefers_digits, spellings
+from .number_words import ONE_UNIT, english_values, folded, has_number_words, has_plain_numerals, magnitudes, spellings
 from .numbers import in_digits_of, read_number, respell
 from .sentences import base_language
 from .spans import NUMBER
@@ -19,8 +19,8 @@ BUDDHIST_ERA = 543
 CONVERSION_TOLERANCE = Decimal("0.065")
 # Units that translators convert, by their English names, with the metric values of one of each.
 UNITS = {
-    r"miles?|mph|mi": ("1.609", "1609", "2.59"),
-    r"feet|foot|ft": ("0.3048", "30.48", "0.0929"),
+    r"miles?|mph|mi": ("1.609", "1609"),
+    r"feet|foot|ft": ("0.3048", "30.48"),
     r"inch(?:es)?": ("2.54", "25.4", "0.0254"),
     r"yards?|yd": ("0.9144",),
     r"pounds?|lbs?": ("0.4536", "453.6"),
@@ -37,8 +37,22 @@ _CLOCK = regex.compile(r" ?(?::|h ?\d|h\b|uhr|時|点|时|น\.)")
 _ROMAN = regex.compile(r"(?<![A-Za-z])[IVX]+(?![A-Z]|[a-z]{3})")
 _MINUS = regex.compile(r"[-\u2013\u2212]|(?i:min|moins|menos|零下|минус|マイナス)")
 _WORD = regex.compile(r"(?<![\w-])\p{L}++(?:(?<=ty)-\p{L}++)?")
-# What is left of a number that has lost a digit: `.000`, `15:0`, or `05` where it is no time or date.
-_BROKEN = regex.compile(r"(?<![\d\p{L}])[.,]000|\b\d\d:\d\b|(?<![\d.,:/h時-]\s?)0\d++(?!\s?[.,:/h-]|\d)")
+# English words that are numbers only in these uses.
+_SMALL_NUMBERS = {
+    1: regex.compile(rf"{ONE_UNIT.pattern}|(?<!\b(?:no|the|this|that|which|any|\w+(?:al|est|er|ly)) )\bone(?=[ -]\w)"),
+    5: regex.compile(r"(?<=\b(?:in|since|until|last|of|\d+) )May\b|\bMay(?= \d)"),
+    2: regex.compile(r"(?i)(?<=\b(?:the|a|his|her|its|their) )second(?= \p{L})|\btwice\b"),
+}
+_NUMERALS = "\u3007一二三四五六七八九十百千万何数幾半"
+_COUNTERS = "[ヶヵカか]月|[かヵカ]国|[番度回日年]目|(?<!今|先|来|毎)週間|[年月]生(?!まれ)"
+_COUNTERS_AFTER_A_PARTICLE = r"つ[のはがをに目で]|[倍位回台歳](?!\p{Han})|年間|分の\d|[億万]ドル"
+# What is left of a number that has lost a digit: `.000`, `15:0`, `05` where it is no time or date, a lone `%` or `pm`,
+# and a Japanese counter with nothing to count.
+_BROKEN = regex.compile(
+    r"(?<![\d\p{L}])[.,]000|\b\d\d:\d\b|(?<![\d.,:/h時-]\s?)0\d++(?!\s?[.,:/h-]|\d)"
+    rf"|(?<![\d{_NUMERALS}]\s?)(?:{_COUNTERS}|(?<=^|[\s\p{{P}}はをがにのもう])(?:{_COUNTERS_AFTER_A_PARTICLE}))"
+    r"|(?<=\b(?i:at|by|until|around) )[ap]\.?m\b"
+)
 _SIDE_BY_SIDE = regex.compile(r"\d+(?: [1-9]\d\d)+")
 _SCORE = regex.compile(r"(?<![\d.,])(\d) ?[-\u2013:&] ?(\d)(?![\d]|[.,]\d)")
 _CHAIN = regex.compile(r" ?(?:多|余|餘|de |d'|-)? ?")
@@ -131,6 +145,9 @@ class Side:
             and each.written != "00"  # The minutes of `15:00` need not be said.
         ]
 
+    def spells(self, quantity: Quantity) -> bool:
+        return any(map(self._spells, quantity.values))
+
     def _implied(self, other: "Side") -> Iterator[Decimal]:
         """The other ways to give this sentence's years, and its Roman numerals."""
         for quantity in self.quantities:
@@ -155,6 +172,8 @@ class Side:
             0,
             *(power for word in pattern.findall(text) if len(word) > 2 or not word.isascii() for power in powers[word]),
         }
+        if value == 1 and ONE_UNIT.search(text):
+            return True
         for power in sizes:
             count = value / 10**power
             if (power and count == 1) or ((words := spellings(count, self.language)) and words.search(text)):
@@ -171,7 +190,7 @@ class Side:
                     for metric in _metric_values(imperial, after):
                         if any(
                             abs(rival - metric) <= max(abs(metric) * CONVERSION_TOLERANCE, Decimal("0.5"))
-                            for rival in rivals
+                            for rival in filter(None, rivals)
                         ):
                             return True
         return False
@@ -179,8 +198,8 @@ class Side:
 
 def _metric_values(value: Decimal, after: str) -> Iterator[Decimal]:
     for names, factors in UNITS.items():
-        if regex.match(rf"(?: ?(?:-|to) ?[\d.,]+)?[ -]?(?:square |sq )?(?:{names})\b", after):
-            yield from (value * Decimal(factor) for factor in factors)
+        if unit := regex.match(rf"(?: ?(?:-|to) ?[\d.,]+)?[ -]?(square |sq )?(?:{names})\b", after):
+            yield from (value * Decimal(factor) ** (2 if unit[1] else 1) for factor in factors)
     if regex.match(r" ?(?:°|degrees )? ?f(?:ahrenheit)?\b", after):
         yield abs(value - 32) * 5 / 9
 
@@ -189,7 +208,7 @@ def checked_numbers(sentence: str, source: str, output: str, target: str) -> tup
     """Returns the translation with any certain slip put right, and what is still wrong with its numbers."""
     original, written = Side.of(sentence, source), Side.of(output, target)
     in_words = Side(sentence, source, _in_words(sentence, source, target))
-    if not (original.quantities or written.quantities or in_words.quantities):
+    if not (original.quantities or written.quantities or in_words.quantities or _BROKEN.search(output)):
         return output, None
     missing, strays = written.unstated(original), original.unstated(written)
     if len(missing) == len(strays) == 1 and _is_slip(missing[0], strays[0]):
@@ -203,6 +222,9 @@ def checked_numbers(sentence: str, source: str, output: str, target: str) -> tup
     for score in _SCORE.finditer(sentence):  # Nobody writes half of `2-1` in words.
         if (wanted := Counter(map(int, score.groups()))) & digits and wanted - digits:
             return output, f"{score[0]} is missing or has another value"
+    for side, quantity in ((own, each) for own in (original, in_words) for each in own.quantities):
+        if _mentions(side, quantity) > _mentions(written, quantity) > 0 and not written.spells(quantity):
+            return output, f"{quantity.written} is there less often than in the source"
     # A small number may translate any of many words, unless it stands where one of the source's has gone.
     stated = written.stated_values()
     is_one_gone = len(written.quantities) <= len(original.quantities)
@@ -218,14 +240,20 @@ def checked_numbers(sentence: str, source: str, output: str, target: str) -> tup
 def _in_words(sentence: str, source: str, target: str) -> list[Quantity]:
     """The counts and months that an English sentence spells out.
 
-    Small ones take too many forms to be missed with any certainty, unless the target language writes them in digits.
+    Small ones take too many forms to be missed with any certainty, unless the target language never inflects them.
     """
     if base_language(source) != ENGLISH or not has_number_words(target):
         return []
-    least = 0 if prefers_digits(target) else SMALL
+    least = 0 if has_plain_numerals(target) else SMALL
     values = english_values()
-    words = (word for word in _WORD.findall(sentence) if values.get(word, 0) > least)
-    return [Quantity(start := sentence.index(word), start + len(word), word, {values[word]}) for word in words]
+    words = [(word, values[word[0]]) for word in _WORD.finditer(sentence) if values.get(word[0], 0) > least]
+    if not least:
+        words += [(word, Decimal(value)) for value, use in _SMALL_NUMBERS.items() for word in use.finditer(sentence)]
+    return [Quantity(word.start(), word.end(), word[0], {value}) for word, value in words]
+
+
+def _mentions(side: Side, quantity: Quantity) -> int:
+    return sum(not quantity.values.isdisjoint((*each.values, *each.parts)) for each in side.quantities)
 
 
 def _is_negative(quantity: Quantity, text: str) -> bool:
@@ -233,7 +261,7 @@ def _is_negative(quantity: Quantity, text: str) -> bool:
 
 
 def _is_small(quantity: Quantity) -> bool:
-    return any(value <= SMALL and value == int(value) for value in quantity.values)
+    return any(0 < value <= SMALL and value == int(value) for value in quantity.values)
 
 
 def _is_slip(wanted: Quantity, found: Quantity) -> bool:

@@ -216,10 +216,9 @@ def _translate_again(failures: list[_Failure], translate: Translate) -> list[_Fa
     """Returns the sentences that still lack something that must arrive."""
     units, wanted = [], list[list[Slot]]()
     for job, draft, sentence, checked, _ in failures:
-        has_wrong_number = checked.text is not None and any(map(str.isdecimal, checked.fault or ""))
         text, slots = sentence.text, sentence.slots()
-        if checked.text is None or (has_wrong_number and draft.job.masks_numbers) or "emphasis" in str(checked.fault):
-            text, slots = sentence.masked(with_numbers=has_wrong_number)
+        if checked.needs_placeholders == "spans" or (checked.needs_placeholders and draft.job.masks_numbers):
+            text, slots = sentence.masked(with_numbers=checked.needs_placeholders == "numbers")
         units.append(Unit(job, sentence.start, sentence.end, text, [draft.language], True, text != sentence.text))
         wanted.append(slots)
     broken = []

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 
@@ -30,6 +30,8 @@ class Checked(NamedTuple):
     text: str | None
     """The sentence as it goes into the document, or `None` if it has lost something that must arrive."""
     fault: str | None = None
+    needs_placeholders: Literal["spans", "numbers"] | None = None
+    """What a second try should hide behind placeholders. Numbers come with the spans."""
 
 
 class Slot(NamedTuple):
@@ -118,9 +120,9 @@ class Sentence:
         if not repair:
             return Checked(self._fitted(words, found))
         if needed := [slot for slot in lost if slot.span is None or slot.span.kind is not Kind.EMPHASIS]:
-            return Checked(None, f"{needed[0].written[:40]!r} was lost")
+            return Checked(None, f"{needed[0].written[:40]!r} was lost", "spans")
         if not _is_nested(slots, found):
-            return Checked(None, "its tags changed places")
+            return Checked(None, "its tags changed places", "spans")
         # Numbers go back in, to be checked like any others. Half of a pair of marks would show as a stray character.
         fillings = [
             slot.written if slot.span is None else "" if lost and _is_emphasis(slot) else SLOT for slot in found
@@ -129,8 +131,12 @@ class Sentence:
         words = words.replace("  ", " ").strip() if lost else words
         found = [slot for slot, filling in zip(found, fillings, strict=True) if filling == SLOT]
         words, fault = checked_numbers(self.prose, self.layout.language, words, self.target)
-        fault = fault or _degenerate(self.prose, words)
-        return Checked(self._fitted(words, found), fault or ("its emphasis was lost" if lost else None))
+        text = self._fitted(words, found)
+        if fault:
+            return Checked(text, fault, "numbers")
+        if fault := _degenerate(self.prose, words):
+            return Checked(text, fault)
+        return Checked(text, "its emphasis was lost", "spans") if lost else Checked(text)
 
     def _fitted(self, words: str, slots: Sequence[Slot]) -> str:
         spans, context = self.layout.spans_in(self.start, self.end), self.layout.contexts.get(self.start)

@@ -66,7 +66,7 @@ class XBridgeProcessor(StoredProcessor):
         turn: str | None = None,
         instruction: str = "",
         split_sentences: bool = True,
-        language_profiles: dict[str, dict[str, int]] | None = None,
+        language_profiles: dict[str, Any] | None = None,
     ) -> None:
         reading = translator_tokenizer if encoder_tokenizer is None else encoder_tokenizer
         if reading is None:

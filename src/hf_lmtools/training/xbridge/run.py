@@ -19,6 +19,7 @@ from ...models.xbridge.opening import open_bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.prompts import PLAIN_TURN
 from ...nn.checksum import weight_checksum
+from ...text.detection import general_label
 from ...text.languages import ENGLISH, match_code
 from ...text.profiles import fit_profile
 from ..options import start_processes
@@ -135,7 +136,7 @@ def _fit_language_profiles(processor: XBridgeProcessor, splits: list[Split]) -> 
     ):
         texts[row["src_lang"]].append(row["source"])
         texts[ENGLISH].append(row["english"])
-    fitted = {language: fit_profile(sources) for language, sources in texts.items()}
+    fitted = {language: fit_profile(sources, general_label) for language, sources in texts.items()}
     processor.language_profiles = fitted | processor.language_profiles
 
 
