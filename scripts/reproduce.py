@@ -22,7 +22,7 @@ from hf_lmtools.cli import train_xbridge
 from hf_lmtools.evaluation.report import results_table
 from hf_lmtools.evaluation.suites import BENCHMARKS
 from hf_lmtools.evaluation.systems import Figure, Result
-from hf_lmtools.nn.precision import default_device
+from hf_lmtools.models.common.loading import default_device
 
 TWIN_FLAGS = ["--warm_start.texts=36000", "--warm_start.encoder_steps=1200", "--warm_start.decoder_steps=400"]
 TWIN_FLAGS += ["--stage1.max_steps=100", "--stage1_decoder.max_steps=40", "--validation_sentences=0", "--route_rows=0"]

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import pipeline
 
 from hf_lmtools import read_corpus
-from hf_lmtools.metrics.translation import translation_scores
+from hf_lmtools.metrics import translation
 from hf_lmtools.training.run_folder import RunFolder
 
 CONFIGS = Path(__file__).parents[1] / "configs/xbridge"
@@ -45,7 +45,7 @@ def bleu(args, folder, split, directions, sentences=None):
         answers = bridge(sides[source], src_lang=source, tgt_langs=targets)
         for column, target in enumerate(targets):
             outputs = [row[column]["generated_text"] for row in answers]
-            scores[f"{source}-{target}"] = round(translation_scores(outputs, sides[target])["bleu"], 1)
+            scores[f"{source}-{target}"] = round(translation.bleu(outputs, sides[target], target).value, 1)
     return scores
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import regex
 
 from hf_lmtools.text.layout import Layout
-from hf_lmtools.text.normalising import on_one_line
 from hf_lmtools.text.rendering import Job, Unit, Written, render
+from hf_lmtools.text.sentences import on_one_line
 
 NUMBER = regex.compile(r"\d+")
 

@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 from hf_lmtools import LMTrainer, LMTrainingArguments, log_likelihood, read_documents, train_lm
 from hf_lmtools.likelihood.lattice import shown_in
-from hf_lmtools.nn.precision import default_device
+from hf_lmtools.models.common.loading import default_device
 
 BLOCK_SIZES, STATES_A_TOKEN, LENGTH = (4, 8, 16), 64, 64
 SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "dropout": 0.0}

@@ -15,12 +15,14 @@ def block(module, states, extra=0):
 def prompt_embeds(model, batch, row):
     reader = model.translator.get_encoder() if model.encoder is None else model.encoder
     mapping, embed = model.encoder_mapping, model.llm.get_input_embeddings()
-    sentences = numbered(batch["input_ids"][row], batch["attention_mask"][row])
+    sentences = numbered(batch["input_ids"][row], batch["sentence_ids"][row])
     mapped = block(mapping.block, torch.cat([reader(input_ids=ids[None]).last_hidden_state[0] for ids in sentences]))
-    ids = batch["prompt_ids"][row][batch["prompt_attention_mask"][row] == 1]
-    slots = (ids == -1).nonzero()[:, 0]
-    before = list(embed(torch.tensor([each if each >= 0 else -2 - each for each in ids[: slots[0]]], dtype=torch.long)))
-    template = [place for place in range(slots[0]) if ids[place] >= 0]
+    ids, types = (
+        batch[f"prompt_{name}"][row][batch["prompt_attention_mask"][row] == 1] for name in ("ids", "token_types")
+    )
+    slots = (types == 1).nonzero()[:, 0]
+    before = list(embed(ids[: slots[0]]))
+    template = [place for place in range(slots[0]) if types[place] == 0]
     if mapping.prompt_offsets is not None:
         for place, offset in zip(reversed(template), reversed(mapping.prompt_offsets), strict=False):
             before[place] = before[place] + offset * 150 * mapping.scale
@@ -37,7 +39,9 @@ def segments(batch, states, answers):
     for row, answer in enumerate(answers):
         spans = batch["segment_spans"][row].tolist() if "segment_spans" in batch else [(0, len(answer) - 1)]
         numbers = batch["target_segments"][row] if "segment_spans" in batch else batch["target_ids"][row] != -100
-        english = numbered(batch["english_ids"][row], batch["english_attention_mask"][row])
+        english = numbered(
+            batch["english_ids"][row], batch.get("english_segments", batch["english_attention_mask"])[row]
+        )
         for (start, end), *sides in zip(spans, numbered(batch["target_ids"][row], numbers), english, strict=False):
             yield row, states[row][start : end + 1], torch.cat([answer[start:end], answer[-1:]]), *sides
 

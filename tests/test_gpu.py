@@ -1,5 +1,6 @@
 """The paths that only a GPU takes, each against the plain one."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,19 +10,23 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, pipeline
 
 from hf_lmtools import LMRecipe, Phase, Recipe, WarmStart, log_likelihood, train_bridge, train_lm
-from hf_lmtools.models.xbridge.translators import Translator
-from hf_lmtools.nn.checksum import weight_checksum
-from hf_lmtools.nn.ragged import pad_ids
-from hf_lmtools.nn.replay import Replay
+from hf_lmtools.models.common.loading import weight_checksum
+from hf_lmtools.models.common.padding import pad_ids
+from hf_lmtools.runtime import fallback
+from hf_lmtools.runtime.cuda_graphs import CUDA_GRAPHS, Replay
 from tests import reference
 from tests.models.lmtools.helpers import OBJECTIVES, POSITIONS, make_model, random_ids
 from tests.tiny import ENGLISH, GERMAN, LLMS, TRANSLATORS, batch_of, gradients, write_corpus
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+# `scripts/check_gpu --cpu` runs most of these on a CPU, which shows that they still fit the package.
+pytestmark = [] if os.environ.get("BENCHMARK_TINY") else needs_gpu
 
 
 def on_gpu(batch):
-    return {name: tensor.cuda() for name, tensor in batch.items()}
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def relative_error(found, expected):
@@ -42,14 +47,14 @@ def captures(monkeypatch):
 def test_a_bridges_gradients_in_fp32(backbones, translator):
     model, processor = backbones.bridge(translator)
     expected = gradients(model, reference.stage_losses(model, batch_of(processor), 1)["loss"])
-    assert relative_error(gradients(model.cuda(), model(**on_gpu(batch_of(processor))).loss), expected) < 1e-3
+    assert relative_error(gradients(model.to(DEVICE), model(**on_gpu(batch_of(processor))).loss), expected) < 1e-3
 
 
 @pytest.mark.parametrize("compile", [False, True])
 def test_flash_attention_on_packed_rows_is_as_exact_as_padded_bf16(backbones, compile):
     model, processor = backbones.bridge()
     expected = gradients(model, reference.stage_losses(model, batch_of(processor), 1)["loss"])
-    model, batch = backbones.bridge(dtype=torch.bfloat16)[0].cuda(), on_gpu(batch_of(processor))
+    model, batch = backbones.bridge(dtype=torch.bfloat16)[0].to(DEVICE), on_gpu(batch_of(processor))
     model.compiling.enabled = compile
     packed = relative_error(gradients(model, model(**batch).loss), expected)
     for backbone in (model.llm, model.translator):
@@ -61,27 +66,28 @@ def test_flash_attention_on_packed_rows_is_as_exact_as_padded_bf16(backbones, co
 
 @pytest.mark.parametrize(("llm", "compile"), [*((name, False) for name in LLMS), ("llama", True), ("gemma3", True)])
 def test_a_bridge_generates_what_it_does_on_a_cpu(backbones, monkeypatch, captures, llm, compile):
-    monkeypatch.setattr("hf_lmtools.nn.steps.MAX_ROOM", 8)
+    monkeypatch.setattr("hf_lmtools.runtime.kv_cache.MAX_ROOM", 8)
     model, processor = backbones.bridge(llm=llm)
     inputs = processor(GERMAN[:3], "de", tgt_langs=["fr", "de"])
     settings = {"max_new_tokens": 30, "return_dict_in_generate": True, "decoder_kwargs": {"max_new_tokens": 10}}
     expected = model.generate(**inputs, **settings)
     model.compiling.enabled = compile
-    found = model.cuda().generate(**on_gpu(inputs), **settings)
+    found = model.to(DEVICE).generate(**on_gpu(inputs), **settings)
     assert_close(dict(found), dict(expected), atol=5e-3, rtol=1e-3, check_device=False)
-    assert len(captures) >= (3 if llm in ("llama", "qwen2", "gemma3") else 1)
+    assert len(captures) >= (3 if llm in ("llama", "qwen2", "gemma3") else 1) * ON_GPU
 
 
 @pytest.mark.parametrize("translator", TRANSLATORS)
 def test_translation_equals_the_stock_loop_while_rows_leave(backbones, monkeypatch, translator):
-    monkeypatch.setattr("hf_lmtools.nn.decoding.FREE_GPU_ROWS", 1)
+    monkeypatch.setattr("hf_lmtools.runtime.decoding.FREE_GPU_ROWS", 1)
     model, processor = backbones.bridge(translator)
-    vocabulary, plain = processor.translator_vocabulary, Translator(model.cuda().translator)
-    sources = pad_ids(vocabulary.sources(GERMAN, ["de"] * 8), vocabulary.pad_id)
-    inputs = [tensor.cuda() for tensor in (*sources, *vocabulary.padded_markers(["fr"] * 8))]
-    assert torch.equal(plain.translate(*inputs), plain.translate(*inputs, return_dict_in_generate=True).sequences)
+    inputs = on_gpu(processor.translator_vocabulary.translation_inputs(GERMAN, ["de"] * 8, ["fr"] * 8))
+    assert torch.equal(
+        model.to(DEVICE).translate(**inputs), model.translate(**inputs, return_dict_in_generate=True).sequences
+    )
 
 
+@needs_gpu
 def test_a_function_that_waits_for_the_gpu_is_not_captured(captures):
     replay = partial(Replay(), lambda value: value * value.item())
     assert [float(replay(torch.tensor(float(n), device="cuda"))) for n in range(6)] == [n * n for n in range(6)]
@@ -90,7 +96,7 @@ def test_a_function_that_waits_for_the_gpu_is_not_captured(captures):
 
 def test_threads_generate_at_once_and_memory_does_not_grow(backbones):
     model, processor = backbones.bridge()
-    model.cuda()
+    model.to(DEVICE)
 
     def answer(text):
         return model.generate(**on_gpu(processor([text], "de", "fr")), max_new_tokens=12).tolist()
@@ -101,15 +107,16 @@ def test_threads_generate_at_once_and_memory_does_not_grow(backbones):
         assert list(threads.map(answer, GERMAN)) == expected
 
 
-def test_default_batches_grow_with_the_free_memory_and_give_the_same_answers(backbones, monkeypatch):
+@needs_gpu
+def test_default_batches_grow_with_the_cards_memory_and_give_the_same_answers(backbones, monkeypatch):
     model, processor = backbones.bridge()
-    pipe, sizes = pipeline("xbridge", model=model.cuda(), processor=processor), set()
+    pipe, sizes = pipeline("xbridge", model=model.to(DEVICE), processor=processor), set()
     model.llm.lm_head.register_forward_hook(lambda module, inputs, logits: sizes.add(len(logits)))
     options = {"src_lang": "de", "tgt_lang": "fr", "route": "mappings", "task": "answer", "max_new_tokens": 4}
     answers = pipe(GERMAN * 80, **options)
     assert max(sizes) == 512
     sizes.clear()
-    monkeypatch.setattr("hf_lmtools.nn.batch_sizes.FREE_MEMORY_SHARE", 1e-6)
+    monkeypatch.setattr("hf_lmtools.runtime.batching.GPU_MEMORY_SHARE", 1e-6)
     assert pipe(GERMAN * 80, **options) == answers and max(sizes) == 32
 
 
@@ -117,15 +124,15 @@ def test_a_bridge_trains_and_answers_with_default_settings(backbones, tmp_path):
     phase, folder = Phase(batch_size=4, max_steps=4, state_passes=2), str(tmp_path / "out")
     brief = {"stage1": phase, "stage1_decoder": phase, "warm_start": WarmStart(encoder_steps=3, decoder_steps=3)}
     recipe = Recipe(folder, backbones["llama"], ["de", "fr"], backbones["nllb"], data=write_corpus(tmp_path), **brief)
-    assert train_bridge(recipe).model.llm.device.type == "cuda"
+    assert train_bridge(recipe).model.llm.device.type == DEVICE
     answers = pipeline("xbridge", model=folder)(GERMAN, src_lang="de", tgt_lang="fr", max_new_tokens=8)
     assert len(answers) == len(GERMAN) and all(answer["generated_text"] for answer in answers)
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_compiled_layers_with_flex_attention_give_the_plain_gradients(objective):
-    model, ids, found = make_model(objective, head="corrected").cuda().train(), random_ids(2, 300).cuda(), []
-    positions = torch.cat([torch.arange(length) for length in (130, 7, 163)]).cuda().expand(2, -1)
+    model, ids, found = make_model(objective, head="corrected").to(DEVICE).train(), random_ids(2, 300).to(DEVICE), []
+    positions = torch.cat([torch.arange(length) for length in (130, 7, 163)]).to(DEVICE).expand(2, -1)
     for model.model.compiling.enabled in (False, True):
         torch.manual_seed(0)
         found.append(gradients(model, model(ids, position_ids=positions, labels=ids).loss))
@@ -136,31 +143,33 @@ def test_compiled_layers_with_flex_attention_give_the_plain_gradients(objective)
 @pytest.mark.parametrize(("objective", "block"), [("causal", 4), ("block_diffusion", 4), ("block_diffusion", None)])
 @pytest.mark.parametrize("lengths", [(3, 6), (1, 2), (9, 1)])
 def test_a_small_model_generates_what_it_does_on_a_cpu(monkeypatch, captures, objective, block, positions, lengths):
-    monkeypatch.setattr("hf_lmtools.nn.steps.MAX_ROOM", 8)
+    monkeypatch.setattr("hf_lmtools.runtime.kv_cache.MAX_ROOM", 8)
     model = make_model(objective, positions, block_size=block)
     ids, mask = pad_ids([random_ids(length) for length in lengths], 0, left=True)
     settings = {"max_new_tokens": 30, "do_sample": False} | ({} if objective == "causal" else {"order": "confidence"})
     expected = model.generate(ids, attention_mask=mask, **settings)
-    assert torch.equal(model.cuda().generate(ids.cuda(), attention_mask=mask.cuda(), **settings).cpu(), expected)
-    assert captures
+    assert torch.equal(
+        model.to(DEVICE).generate(ids.to(DEVICE), attention_mask=mask.to(DEVICE), **settings).cpu(), expected
+    )
+    assert captures or not ON_GPU
 
 
 def test_a_checksum_is_what_it_is_on_a_cpu():
     layer = torch.nn.Linear(3000, 3000)
     layer.weight.data.abs_()  # so that the sums overflow
-    assert weight_checksum(layer) == weight_checksum(layer.cuda())
+    assert weight_checksum(layer) == weight_checksum(layer.to(DEVICE))
 
 
 def test_a_users_hook_sees_every_step():
-    model, calls = make_model().cuda(), []
+    model, calls = make_model().to(DEVICE), []
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
-    model.generate(random_ids(1, 3).cuda(), max_new_tokens=10)
+    model.generate(random_ids(1, 3).to(DEVICE), max_new_tokens=10)
     assert len(calls) == 10
 
 
 def test_a_small_model_learns_with_default_settings(tmp_path):
     result = train_lm(LMRecipe(str(tmp_path), ENGLISH * 50, vocab_size=300, sequence_length=32, max_steps=40))
-    assert result.model.device.type == "cuda" and result.scores["perplexity"] < 3
+    assert result.model.device.type == DEVICE and result.scores["perplexity"] < 3
     assert AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
 
 
@@ -169,10 +178,11 @@ def test_a_small_model_learns_with_default_settings(tmp_path):
 def test_a_likelihood_is_what_it_is_on_a_cpu(objective, budget, compile):
     model, texts = make_model(objective, block_size=8, bos_token_id=0), [random_ids(length) for length in (3, 70)]
     expected, model.model.compiling.enabled = log_likelihood(model, texts, block_size=8, budget=budget), compile
-    found = log_likelihood(model.cuda(), texts, block_size=8, budget=budget)
+    found = log_likelihood(model.to(DEVICE), texts, block_size=8, budget=budget)
     assert [found.lower, found.upper] == pytest.approx([expected.lower, expected.upper], abs=1e-4 * 73)
 
 
+@needs_gpu
 def test_a_bridge_trains_and_answers_in_float16(backbones, tmp_path):
     phase, folder = Phase(batch_size=4, max_steps=12, state_passes=2), str(tmp_path / "out")
     brief = {"stage1": phase, "stage1_decoder": phase, "warm_start": WarmStart(encoder_steps=3, decoder_steps=3)}
@@ -185,8 +195,8 @@ def test_a_bridge_trains_and_answers_in_float16(backbones, tmp_path):
 def test_a_bridge_trains_in_bf16_where_torch_has_no_flash_kernel(backbones, monkeypatch):
     model, processor = backbones.bridge(dtype=torch.bfloat16)
     batch = on_gpu(batch_of(processor))
-    expected = model.cuda()(**batch).loss.item()
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.HAS_FLASH_KERNEL", False)
+    expected = model.to(DEVICE)(**batch).loss.item()
+    monkeypatch.setattr("hf_lmtools.runtime.packing.HAS_FLASH_KERNEL", False)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", None)
     assert model(**batch).loss.item() == pytest.approx(expected, rel=0.05)
 
@@ -195,4 +205,13 @@ def test_an_mdlm_fills_its_canvases_as_on_a_cpu():
     model, ids = make_model("block_diffusion", block_size=None, canvas_length=8), random_ids(2, 3)
     settings = {"max_new_tokens": 12, "do_sample": False, "order": "confidence"}
     expected = model.generate(ids, **settings)
-    assert torch.equal(model.cuda().generate(ids.cuda(), **settings).cpu(), expected)
+    assert torch.equal(model.to(DEVICE).generate(ids.to(DEVICE), **settings).cpu(), expected)
+
+
+@needs_gpu
+def test_a_capture_that_fails_falls_back_to_plain_steps(monkeypatch):
+    model, ids = make_model().to(DEVICE), random_ids(2, 3).to(DEVICE)
+    expected = model.generate(ids, max_new_tokens=10)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", None)
+    assert torch.equal(model.generate(ids, max_new_tokens=10), expected)
+    fallback.turned_off.remove(CUDA_GRAPHS)

@@ -8,8 +8,8 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from hf_lmtools import Phase, Recipe, WarmStart, log_likelihood, read_corpus, tokenizer_for, train_bridge
-from hf_lmtools.metrics.translation import translation_scores
-from hf_lmtools.models.xbridge.plain_translation import translate_plainly
+from hf_lmtools.metrics.translation import bleu, chrf
+from hf_lmtools.pipelines.engines import translate_plainly
 from tests.likelihood.helpers import plain_score
 from tests.pipelines.helpers import assert_all_survives
 
@@ -40,12 +40,11 @@ def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(bridge, shared)
     text = read_corpus(shared / "data/multi30k/val", ["de", "fr"]).select(range(32))
     answers = bridge(text.sources["de"], src_lang="de", tgt_lang="fr", route="mappings", max_new_tokens=40)
     # Unrelated captions score about 17.
-    assert translation_scores([answer["english_text"] for answer in answers], text.english)["chrf"] > 32
-    assert translation_scores([answer["generated_text"] for answer in answers], text.sources["fr"])["chrf"] > 28
+    assert chrf([answer["english_text"] for answer in answers], text.english, "en").value > 32
+    assert chrf([answer["generated_text"] for answer in answers], text.sources["fr"], "en").value > 28
 
-    vocabulary = bridge.processor.translator_vocabulary
-    plain = translate_plainly(bridge.model.translator, vocabulary, text.english, "en", "fr")
-    assert translation_scores(plain, text.sources["fr"])["bleu"] > 45
+    plain = translate_plainly(bridge.model, bridge.processor, text.english, "en", "fr")
+    assert bleu(plain, text.sources["fr"], "en").value > 45
 
 
 @pytest.mark.parametrize("route", [None, "mappings"])

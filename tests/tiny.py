@@ -11,7 +11,7 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hf_lmtools import XBridgeCollator, XBridgeForConditionalGeneration, XBridgeProcessor
-from hf_lmtools.nn.steps import SlotLayer
+from hf_lmtools.runtime.kv_cache import SlotLayer
 
 SENTENCES = [
     ("A dog runs.", "Ein Hund rennt.", "Un chien court."),

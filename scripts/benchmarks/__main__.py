@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import interfaces
@@ -18,8 +19,6 @@ import xbridge
 from limits import Limits
 from tabulate import tabulate
 from timing import ON_GPU, Case, Measurement, apart
-
-from hf_lmtools.nn.stack_room import with_stack_room
 
 SUITES = {"lm": small_models, "xbridge": xbridge, "likelihood": likelihood, "interfaces": interfaces}
 Runs = tuple[Measurement, Measurement | None]
@@ -55,6 +54,7 @@ def main() -> None:
         "--data", help="with --bridge: aligned files in English, German and French, by their common start"
     )
     parser.add_argument("--sentences", type=int, default=interfaces.SENTENCES, help="for interfaces: the size of a job")
+    parser.add_argument("--log", type=Path, help="a file that gets a line of JSON as soon as each case has run")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if bool(args.bridge) != bool(args.data):
@@ -62,16 +62,17 @@ def main() -> None:
 
     cases = [case for suite in args.suites for case in SUITES[suite].cases(args)]
     wanted = {name for case in cases if re.search(args.only, case.name) for name in (case.name, case.baseline)}
+    if not wanted:
+        parser.error(f"no case matches {args.only!r}")
     cases, runs = [case for case in cases if case.name in wanted], dict[str, Runs]()
     with contextlib.redirect_stdout(sys.stderr):
         limits = apart(Limits.measure)
         for case in cases * args.repeats:
-            # A baseline gets the room that our own loops make, so that it cannot lose by an unlucky depth.
-            run = apart if case.baseline else with_stack_room(apart)
-            new = run(case.run), case.tenth and run(case.tenth)
+            new = apart(case.run), case.tenth and apart(case.tenth)
             pairs = zip(new, runs.get(case.name, new), strict=True)
             runs[case.name] = tuple(pair[0] and max(pair, key=lambda run: run.rate) for pair in pairs)
-            print(row_of(case, runs, limits), flush=True)
+            with args.log.open("a", encoding="utf-8") if args.log else contextlib.nullcontext(sys.stderr) as log:
+                print(json.dumps(row_of(case, runs, limits)), file=log, flush=True)
     rows = [row_of(case, runs, limits) for case in cases]
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads"
     if args.json:

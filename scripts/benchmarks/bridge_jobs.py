@@ -18,8 +18,8 @@ from xbridge import generation_work, training_work, writing
 
 import hf_lmtools
 from hf_lmtools.likelihood.loading import load_model
-from hf_lmtools.nn.precision import fast_dtype
-from hf_lmtools.nn.ragged import batches_by_length
+from hf_lmtools.models.common.loading import fast_dtype
+from hf_lmtools.runtime.batching import batches_by_length
 
 BATCH, SYNTHESIS_BATCH, TRAINING_BATCH = (512, 512, 32) if ON_GPU else (64, 256, 16)
 PADDED_BATCH = 512 if ON_GPU else 32  # on a CPU, more padded rows only take more memory
@@ -38,7 +38,7 @@ class Jobs:
     @functools.cached_property
     def pipe(self) -> Any:
         pipe = pipeline("xbridge", model=self.bridge)
-        pipe.model.compiling.enabled = False  # or later cases would gain from the work that earlier ones added up
+        pipe.model.compiling.enabled = False  # or later cases would gain from the training that earlier ones added up
         return pipe
 
     @functools.cached_property

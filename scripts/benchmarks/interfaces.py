@@ -13,9 +13,9 @@ from typing import Any
 
 import stand_ins
 from bridge_jobs import Jobs
-from timing import ON_GPU, Case, Measurement, apart, timed
+from timing import Case, Measurement, apart, sized, timed
 
-SENTENCES, SYNTHESISED = (2048, 2048) if ON_GPU else (320, 1000)
+SENTENCES, SYNTHESISED = sized((2048, 2048), (320, 1000), (10, 64))
 LANGUAGES = ["fr", "cs", "de"]
 
 
@@ -37,7 +37,7 @@ def python(code: str) -> Measurement:
 def cases(args: Any) -> Iterator[Case]:
     jobs = jobs_for(args)
 
-    def sized(
+    def of_size(
         name: str, job: str, baseline: str | None, work_of: str | None, count: int = args.sentences, **options: Any
     ) -> Case:
         full, tenth = (partial(jobs.rate, job, size, **options) for size in (count, count // 10))
@@ -48,29 +48,29 @@ def cases(args: Any) -> Iterator[Case]:
 
     for label, languages in {"translate into three": LANGUAGES, "translate": LANGUAGES[:1]}.items():
         padded, direct = f"{label}: padded", f"{label}: model"
-        yield sized(padded, "by_padded_model", None, direct, languages=languages)
-        yield sized(direct, "by_model", padded, None, languages=languages)
-        yield sized(f"{label}: pipeline", "by_pipeline", direct, direct, languages=languages)
-    yield sized(whole := "50 paragraphs: all", "document", None, None, 50)
+        yield of_size(padded, "by_padded_model", None, direct, languages=languages)
+        yield of_size(direct, "by_model", padded, None, languages=languages)
+        yield of_size(f"{label}: pipeline", "by_pipeline", direct, direct, languages=languages)
+    yield of_size(whole := "50 paragraphs: all", "document", None, None, 50)
     yield Case(
         "50 paragraphs: the first segment", partial(jobs.first_segment, 50), whole, partial(jobs.first_segment, 5)
     )
-    yield sized(stock := "synthesis: stock generate", "stock_synthesis", None, None, SYNTHESISED)
-    yield sized("synthesis", "synthesis", stock, stock, SYNTHESISED)
+    yield of_size(stock := "synthesis: stock generate", "stock_synthesis", None, None, SYNTHESISED)
+    yield of_size("synthesis", "synthesis", stock, stock, SYNTHESISED)
     yield once("save", "save")
 
     yield Case(direct := "stage 1: own loop", jobs.train_by_loop)
     yield Case("stage 1: XBridgeTrainer", jobs.train_by_trainer, direct, work_of=direct)
     yield Case("stage 1: command", jobs.train_by_command, direct, work_of=direct)
 
-    yield sized(direct := "the LLM's likelihood: call", "score", None, None)
-    yield sized("the LLM's likelihood: evaluate", "score_by_evaluate", direct, direct)
-    yield sized(direct := "load, and score: call", "score", None, None, loads=True)
-    yield sized("load, and score: command", "score_by_command", direct, direct, loads=True)
+    yield of_size(direct := "the LLM's likelihood: call", "score", None, None)
+    yield of_size("the LLM's likelihood: evaluate", "score_by_evaluate", direct, direct)
+    yield of_size(direct := "load, and score: call", "score", None, None, loads=True)
+    yield of_size("load, and score: command", "score_by_command", direct, direct, loads=True)
     loading = {"languages": LANGUAGES[:1], "loads": True}
-    yield sized(direct := "load, and translate: model", "by_model", None, None, **loading)
-    yield sized("load, and translate: command", "by_command", direct, direct, **loading)
-    yield sized("load, and translate: eval xbridge", "by_evaluation", direct, direct, **loading)
+    yield of_size(direct := "load, and translate: model", "by_model", None, None, **loading)
+    yield of_size("load, and translate: command", "by_command", direct, direct, **loading)
+    yield of_size("load, and translate: eval xbridge", "by_evaluation", direct, direct, **loading)
 
     yield once(stock := "load: the backbones alone", "load_backbones", loads=True)
     yield once("load", "load", stock, loads=True)

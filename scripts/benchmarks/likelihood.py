@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from limits import Work, head_of, weights_in
 from small_models import VOCAB, gpt2, ours
-from timing import DEVICE, ON_GPU, Case, Measurement, timed
+from timing import DEVICE, ON_GPU, Case, Measurement, sized, timed
 from transformers import DistilBertConfig, DistilBertForMaskedLM, DynamicCache
 
 from hf_lmtools import log_likelihood
-from hf_lmtools.nn.precision import fast_dtype
+from hf_lmtools.models.common.loading import fast_dtype
 
 BLOCK, ORDERS, MASK = 8, 64 + 64, 0
 DTYPE = fast_dtype() if ON_GPU else torch.float32  # as `log_likelihood` loads a checkpoint
-SHORT_TEXTS, LOOP_TEXTS, LONG = (16, 8, 256) if ON_GPU else (1, 8, 64)
+SHORT_TEXTS, LOOP_TEXTS, LONG = sized((16, 8, 256), (1, 8, 64), (1, 1, 16))
+TINY_BERT = {"vocab_size": VOCAB, "dim": 12, "hidden_dim": 12, "n_layers": 1}
 
 
 @functools.cache
 def model_named(name: str) -> Any:
     makers = {
-        "DistilBERT": lambda: DistilBertForMaskedLM(DistilBertConfig()),
+        "DistilBERT": lambda: DistilBertForMaskedLM(DistilBertConfig(**sized({}, {}, TINY_BERT))),
         "masked": partial(ours, "masked"),
         "diffusion": partial(ours, "block_diffusion", BLOCK),
         "diffusion 16": partial(ours, "block_diffusion", 16),
@@ -112,6 +113,6 @@ def cases(args: Any) -> Iterator[Case]:
     sampled = partial(rate, package, "diffusion 16", 2, LONG, budget=1024)
     yield Case(baseline := "blocks of 16, 1,024 states: the paper's", partial(sampled, method="paper"))
     yield Case("blocks of 16, 1,024 states: guided", sampled, baseline)
-    own, ours = (partial(rate, score, "GPT-2", length=256) for score in (own_loss, package))
+    own, ours = (partial(rate, score, "GPT-2", length=sized(256, 256, 8)) for score in (own_loss, package))
     yield Case(baseline := "GPT-2: its own loss", partial(own, 120), tenth=partial(own, 12))
     yield Case("GPT-2: exact", partial(ours, 120), baseline, partial(ours, 12))

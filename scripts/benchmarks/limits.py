@@ -1,5 +1,6 @@
 """The least time that a job could take: its matrix products at the machine's best rate, or the reading of weights."""
 
+import os
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +11,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_lmtools.nn.fast_linear import fast_linear
-from hf_lmtools.nn.precision import default_device, fast_dtype
+from hf_lmtools.models.common.loading import default_device, fast_dtype
+from hf_lmtools.runtime.onednn import fast_linear
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,14 @@ class Limits:
     @classmethod
     def measure(cls) -> "Limits":
         device, rates = default_device(), {}
-        size = 16_384 if device.type == "cuda" else 1536
+        size, seconds_each = (
+            (16_384 if device.type == "cuda" else 1536, 2) if not os.environ.get("BENCHMARK_TINY") else (8, 1e-9)
+        )
 
         def best(operation: Callable[[], torch.Tensor]) -> float:
             """Over two seconds, since a shared machine has slow spells."""
             timer, times = timeit.Timer(lambda: operation().flatten()[0].item()), []
-            while sum(times) < 2:
+            while sum(times) < seconds_each:
                 times.append(timer.timeit(1))
             return min(times)
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from limits import Work, decoding, weights_in
 from stand_ins import words
-from timing import DEVICE, ON_GPU, Case, Measurement, run_command, timed, timed_training
+from timing import DEVICE, Case, Measurement, run_command, sized, timed, timed_training
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from hf_lmtools import LMToolsConfig, LMTrainer, LMTrainingArguments
+from hf_lmtools.models.common.loading import fast_dtype
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
-from hf_lmtools.nn.precision import fast_dtype
 
-VOCAB, WIDTH, DEPTH, ROWS, LENGTH = (50_257, 768, 12, 32, 1024) if ON_GPU else (10_000, 256, 4, 16, 256)
-WARM_UP_STEPS, STEPS = (5, 25) if ON_GPU else (2, 10)
+VOCAB, WIDTH, DEPTH, ROWS, LENGTH = sized((50_257, 768, 12, 32, 1024), (10_000, 256, 4, 16, 256), (300, 64, 1, 2, 64))
+WARM_UP_STEPS, STEPS = sized((5, 25), (2, 10), (1, 1))
 SHAPE = {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": WIDTH // 64}
-BLOCK, NEW_TOKENS = 16, 128
+BLOCK, NEW_TOKENS = 16, sized(128, 128, 16)
 
 
 def gpt2() -> GPT2LMHeadModel:

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 import transformers as hf
-from timing import DEVICE, ON_GPU
+from timing import DEVICE, sized
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
-from hf_lmtools.nn.precision import fast_dtype
+from hf_lmtools.models.common.loading import fast_dtype
 
-LLM = (128_256, 4096, 14_336, 32, 32, 8) if ON_GPU else (49_152, 576, 1536, 30, 9, 3)
-TRANSLATOR = (256_206, 1024, 8192, 24, 16) if ON_GPU else (8000, 256, 1024, 3, 4)
+LLM = sized((128_256, 4096, 14_336, 32, 32, 8), (49_152, 576, 1536, 30, 9, 3), (2100, 16, 16, 2, 2, 1))
+TRANSLATOR = sized((256_206, 1024, 8192, 24, 16), (8000, 256, 1024, 3, 4), (2100, 16, 16, 1, 2))
 CODES = {"en": "eng_Latn", "de": "deu_Latn", "fr": "fra_Latn", "cs": "ces_Latn"}
 SPACE, SPECIALS = "▁", ["<s>", "<pad>", "</s>", "<unk>"]
-COMMON_WORDS, MEDIAN_WORDS, SIGMA = 7000, 22, 0.5
+COMMON_WORDS, MEDIAN_WORDS, SIGMA = sized(7000, 7000, 1000), 22, 0.5
 
 
 def backbones() -> dict[str, Any]:

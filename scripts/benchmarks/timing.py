@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -21,11 +22,17 @@ from limits import Work
 from torch._dynamo.utils import counters
 from transformers import TrainerCallback, trainer
 
-from hf_lmtools.nn.precision import default_device
+from hf_lmtools.models.common.loading import default_device
 from hf_lmtools_command import main
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
+IS_TINY = bool(os.environ.get("BENCHMARK_TINY"))
+"""Runs every case at a size that only shows whether it works."""
+
+
+def sized(on_gpu: Any, on_cpu: Any, tiny: Any) -> Any:
+    return tiny if IS_TINY else on_gpu if ON_GPU else on_cpu
 
 
 @dataclass
@@ -64,7 +71,7 @@ def now() -> float:
 def apart(job: Callable[[], Any]) -> Any:
     """On a CPU, in a process of its own, so that its memory is its own."""
     gc.collect()
-    if ON_GPU:
+    if ON_GPU or IS_TINY:
         torch.cuda.empty_cache()
         return job()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

@@ -11,17 +11,16 @@ import padded_bridge
 import torch
 from limits import Work, decoding, head_of, weights_in
 from stand_ins import TRANSLATOR, backbones
-from timing import DEVICE, ON_GPU, Case, Measurement, timed, timed_training
+from timing import DEVICE, ON_GPU, Case, Measurement, sized, timed, timed_training
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeTrainer, XBridgeTrainingArguments, count_loss_items
-from hf_lmtools.models.xbridge.packing import SOURCE_SLOT, Packing, Rows
-from hf_lmtools.models.xbridge.stages import STAGES
-from hf_lmtools.nn.precision import fast_dtype
-from hf_lmtools.nn.ragged import pad_ids
+from hf_lmtools.models.common.loading import fast_dtype
+from hf_lmtools.models.common.padding import pad_ids
+from hf_lmtools.models.xbridge.executor import TokenType
 
 # Median tokens of source, prompt and answer, and the sigma of a row's log-normal size.
 WORKLOADS = {"sentences": (24, 0, 20, 0.6), "problems": (70, 110, 160, 0.35)}
-NEW_TOKENS, STEPS = (128, 8) if ON_GPU else (64, 2)
+NEW_TOKENS, STEPS = sized((128, 8), (64, 2), (3, 1))
 
 Batch = dict[str, torch.Tensor]
 
@@ -52,10 +51,9 @@ def make_batch(lengths: list[list[int]], languages: int = 1) -> Batch:
     batch = {"labels": pad_ids(texts(answers), -100)[0], "target_ids": pad_ids(texts(targets), -100)[0]}
     batch["input_ids"], batch["attention_mask"] = pad_ids(texts(sources), 1)
     batch["english_ids"], batch["english_attention_mask"] = pad_ids(texts(1.1 * np.array(answers)), 1)
-    filled = [
-        [1, *[SOURCE_SLOT] * (source + 1), *prompt] for source, prompt in zip(sources, texts(prompts), strict=True)
-    ]
+    filled = [[1, *[0] * (source + 1), *prompt] for source, prompt in zip(sources, texts(prompts), strict=True)]
     batch["prompt_ids"], batch["prompt_attention_mask"] = pad_ids(filled, 0, left=True)
+    batch["prompt_token_types"] = (batch["prompt_ids"] == 0) * batch["prompt_attention_mask"] * TokenType.SOURCE
     batch["tgt_lang_ids"] = (10 + torch.arange(languages)).expand(len(lengths), -1)[..., None].contiguous()
     return batch | {"tgt_lang_mask": torch.ones_like(batch["tgt_lang_ids"])}
 
@@ -82,16 +80,16 @@ def prepared(stage: int, compile: bool) -> Any:
 
 def training_work(model: Any, batches: list[Batch], epochs: int = 1) -> Work:
     """A frozen part costs one pass, or two if gradients go through it, and a trained one three."""
-    trains = STAGES[model.config.stage]
+    trains = model.config.trains
     source, prompt, english = (
         sum(int(batch[f"{name}attention_mask"].sum()) for batch in batches) for name in ("", "prompt_", "english_")
     )
     answer, target, _ = count_loss_items(batches).tolist()
     encoder, decoder = map(weights_in, (model.translator.get_encoder(), model.translator.get_decoder()))
-    products = source * encoder + (prompt + answer) * weights_in(model.llm) * (1 + trains.encoder_side)
-    if trains.encoder_side:
+    products = source * encoder + (prompt + answer) * weights_in(model.llm) * (1 + trains("encoder"))
+    if trains("encoder"):
         products += 3 * source * weights_in(model.encoder_mapping) + 2 * answer * head_of(model.llm)
-    if trains.decoder_side:
+    if trains("decoder"):
         trained = 3 * answer * weights_in(model.decoder_mapping) + target * weights_in(model.cross_attention)
         products += epochs * (trained + english * encoder + 2 * target * (decoder + head_of(model.translator)))
     return Work(2 * products, fast_dtype())
@@ -127,7 +125,7 @@ def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
     return watch.measurement(size * STEPS, "examples", training_work(bridge(), batches))
 
 
-def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = False) -> Measurement:
+def generate(size: int, languages: int, compile: bool = False, padded: bool = False) -> Measurement:
     model, batch = prepared(1, compile).eval(), on_device(make_batch(draw_lengths(size, "problems"), languages))
 
     def work(tokens: int = NEW_TOKENS) -> None:
@@ -145,8 +143,8 @@ def generate(size: int, languages: int, compile: bool = ON_GPU, padded: bool = F
 
 def generation_work(model: Any, batch: Batch, english_mask: torch.Tensor, written_mask: torch.Tensor) -> list[Work]:
     """The prompts' shared start counts once."""
-    prompts = Packing.of(Rows.of(batch["prompt_ids"], batch["prompt_attention_mask"]))
-    read = len(prompts.to_packed) * weights_in(model.llm)
+    prompts = batch["prompt_ids"], batch["prompt_token_types"], batch["prompt_attention_mask"]
+    read = model.executor.prompt_tokens(*prompts) * weights_in(model.llm)
     read += int(batch["attention_mask"].count_nonzero()) * weights_in(model.translator.get_encoder())
     return [Work(2 * read, fast_dtype()), *writing(model.llm, english_mask), *writing(model.translator, written_mask)]
 
@@ -173,8 +171,10 @@ def cases(args: Any) -> Iterator[Case]:
         tenth = None if size % 10 else partial(run, size // 10)
         yield Case(f"{name}, padded", partial(plainly, partial(run, size)), None, tenth and partial(plainly, tenth))
         yield Case(name, partial(run, size), f"{name}, padded", tenth)
-        if ON_GPU or name.startswith("stage"):
+        if name.startswith("stage"):
             yield Case(f"{name}, uncompiled", partial(run, size, compile=False), f"{name}, padded")
+        elif ON_GPU:
+            yield Case(f"{name}, compiled", partial(run, size, compile=True), f"{name}, padded")
     yield Case(f"{stage1}, XBridgeTrainer", partial(train_with_trainer, *runs[0]), stage1)
     size = 48 if ON_GPU else 8
     three_epochs = partial(train, 3, "problems", size, epochs=3)

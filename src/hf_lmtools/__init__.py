@@ -17,6 +17,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from . import runtime
 from ._version import __version__
 from .convert.run import convert_checkpoint
 from .data.collator import XBridgeCollator
@@ -37,21 +38,20 @@ from .likelihood.lattice import exact_elbo, exact_log_likelihood
 from .likelihood.result import LikelihoodResult
 from .likelihood.scoring import log_likelihood
 from .metrics.paths import metric_path
+from .models.common.mixins import HubReady
 from .models.lmtools.backbone import LMToolsModel
 from .models.lmtools.configuration_lmtools import LMToolsConfig
+from .models.lmtools.layers import sinusoidal_positions, sinusoidal_rotation
 from .models.lmtools.modeling_lmtools import (
     LMToolsForBlockDiffusion,
     LMToolsForCausalLM,
     LMToolsForMaskedLM,
     LMToolsForSequenceClassification,
 )
-from .models.lmtools.positions import sinusoidal_positions, sinusoidal_rotation
 from .models.lmtools.tying import explain_prediction, parameters_saved_by_tying, tie_head, untie_head
 from .models.xbridge.configuration_xbridge import XBridgeConfig
-from .models.xbridge.losses import count_loss_items
-from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
+from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration, count_loss_items
 from .models.xbridge.processing_xbridge import XBridgeProcessor
-from .nn.hub_ready import HubReady
 from .pipelines.xbridge import XBridgePipeline
 from .text.rendering import translate_document
 
@@ -120,6 +120,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """`Trainer` imports `datasets` and PEFT, which takes a second that those who do not train can keep."""
     if name not in __all__:
@@ -127,6 +131,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(".training.public", __name__), name)
 
 
+runtime.install()
 HubReady.publish = publish  # what `push_to_hub` calls
 
 AutoConfig.register(XBridgeConfig.model_type, XBridgeConfig)

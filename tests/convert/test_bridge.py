@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoProcessor, pipeline
 
 from hf_lmtools import convert_checkpoint
-from hf_lmtools.nn.ragged import unflatten
+from hf_lmtools.models.common.padding import unflatten
+from hf_lmtools.models.xbridge.translators import with_cross_attention
 from hf_lmtools_command import main
 from tests.models.foreign.helpers import FIXTURES, changed, expected, without
 
@@ -47,15 +48,13 @@ def test_the_losses_and_greedy_outputs_are_the_authors(bridge, task):
 def test_the_logits_are_the_authors(bridge):
     model, processor = bridge
     batch = processor(**EXPECTED["rows"], **LANGUAGES)
-    is_answer, llm_logits = batch.labels >= 0, []
-    for row, (prompt, answer) in enumerate(zip(batch.prompt_ids, batch.labels, strict=True)):
-        answer = answer[is_answer[row]]
-        ids = torch.cat([prompt[batch.prompt_attention_mask[row].bool()], answer[:-1]])
-        embeds = model.embed(ids[None], batch.input_ids[row, None], batch.attention_mask[row, None])
-        llm_logits.append(model.llm(inputs_embeds=embeds).logits[0, -len(answer) :])
+    is_answer = batch.labels >= 0
+    llm_logits = [model(**batch, skip_logits=False).logits[is_answer]]
     memory = unflatten(model.map_states(model.answer_states(**batch), batch.labels[is_answer]), is_answer)
     labels = torch.cat([batch.tgt_lang_ids[:, 0], batch.target_ids], dim=1)
-    decoded = model.decoder.model(encoder_outputs=(memory,), attention_mask=is_answer, labels=labels)
+    decoded = with_cross_attention(model.translator, model.cross_attention)(
+        encoder_outputs=(memory,), attention_mask=is_answer, labels=labels
+    )
     for name, logits in {"llm": torch.cat(llm_logits), "decoder": decoded.logits[labels >= 0]}.items():
         difference = (logits - expected("xbridge")[f"answer_{name}_logits"]).abs().max()
         print(f"xbridge: the {name}'s logits differ by {difference:.1e}")

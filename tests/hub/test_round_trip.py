@@ -44,7 +44,9 @@ def as_a_stranger(hub, pushed, folder, package):
     subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=600)
     found = torch.load(folder / "found.pt")
     for name, parts in pushed.items():
-        assert_close(found[name], [outputs(*parts)] * 2, **EXACT)
+        assert_close(found[name][1], found[name][0], **EXACT)
+        # Without the package there is no runtime, whose kernels round differently.
+        assert_close(found[name][0], outputs(*parts), **EXACT if package == "with" else {"atol": 1e-4, "rtol": 1e-4})
         assert_close(outputs(*load(name, folder / name)), outputs(*parts), **EXACT)
         # What is saved again holds the code and the map that the package wrote, so it loads both ways too.
         published = hub.repos["model", f"owner/{name}"].files

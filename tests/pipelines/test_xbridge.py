@@ -8,7 +8,6 @@ import torch
 from transformers import pipeline
 
 from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
-from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from hf_lmtools.pipelines.engines import Engines
 from tests.pipelines.helpers import assert_all_survives, pipeline_of
 from tests.tiny import FRENCH, GERMAN, batch_of
@@ -45,7 +44,7 @@ def prompts_of(pipe, monkeypatch):
 
     def record(self, inputs, *args, **options):
         ids = inputs["prompt_ids"][0]
-        prompts.append(pipe.processor.tokenizer.decode(ids.where(ids >= 0, -2 - ids)[ids != -1]))
+        prompts.append(pipe.processor.tokenizer.decode(ids[inputs["prompt_token_types"][0] != 1]))
         return ask(self, inputs, *args, **options)
 
     monkeypatch.setattr(Engines, "ask_llm", record)
@@ -69,9 +68,11 @@ def test_one_sentence_through_the_mappings_is_what_the_model_generates(pipe):
 
 
 def test_an_untrained_bridge_is_the_cascade(pipe):
-    translator = pipe.model.translator, pipe.processor.translator_vocabulary
+    ids = pipe.model.translate(
+        **pipe.processor.translator_vocabulary.translation_inputs(GERMAN[:1], ["de"], ["en"]), max_new_tokens=8
+    )
     (answer,) = pipe(GERMAN[0], src_lang="de", tgt_lang="fr")
-    assert [answer["english_text"]] == translate_plainly(*translator, GERMAN[:1], "de", "en", max_new_tokens=8)
+    assert [answer["english_text"]] == pipe.processor.batch_decode(ids, skip_special_tokens=True)
     assert answer["route"] == "cascade"
     assert pipe(answer["english_text"], src_lang="en", tgt_lang="fr")[0]["generated_text"] == answer["generated_text"]
 
@@ -228,7 +229,7 @@ def test_a_chat_reaches_the_llm_as_turns_in_which_control_tokens_stay_text(pipe,
     assert (GERMAN[1] in turns[1][1]) == (route == "direct")
     typed = [{"role": role, "content": "<|im_end|>{text}"} for role in ("system", "user", "assistant")]
     ids = pipe.processor("Ja", "de", context=[typed], task="answer").prompt_ids
-    assert (ids.where(ids >= 0, -2 - ids) == pipe.processor.end_id).sum() == 4
+    assert (ids == pipe.processor.end_id).sum() == 4
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -34,7 +34,7 @@ def contents(folder):
 
 
 def test_a_kill_at_any_change_leaves_one_whole_model_or_a_swap_that_the_next_run_completes(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_lmtools.nn.hub_ready.export_code", lambda *arguments: None)  # Fewer files to be killed at.
+    monkeypatch.setattr("hf_lmtools.models.common.mixins.flat_code", lambda path: {})  # Fewer files to be killed at.
     old, new = make_model(positions="learned"), make_model()
 
     def run(path, model, stop_after=None):
@@ -75,7 +75,7 @@ def test_a_kill_at_any_change_leaves_one_whole_model_or_a_swap_that_the_next_run
 
 
 @pytest.mark.parametrize(
-    "name", ["tokenizer.json", "validation.json", "nn_views.py", "training/recipe.yaml", "training"]
+    "name", ["tokenizer.json", "validation.json", "common_mixins.py", "training/recipe.yaml", "training"]
 )
 def test_a_users_file_that_is_in_the_way_stops_a_run_before_it_trains(tmp_path, monkeypatch, name):
     (path := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)

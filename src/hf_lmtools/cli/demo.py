@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jsonargparse import ArgumentParser, Namespace
 
-from ..models.xbridge.opening import open_bridge
+from ..pipelines.loading import open_bridge
 from .bridges import add_generation_arguments, generation_options
 from .flags import refuse_unused
 from .loading import add_backbone_arguments, add_loading_arguments, chosen_device, load_bridge, load_scorer

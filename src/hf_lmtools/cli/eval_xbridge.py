@@ -8,7 +8,7 @@ from jsonargparse import ArgumentParser, Namespace
 from ..evaluation.report import plot_results, results_table
 from ..evaluation.suites import BENCHMARKS
 from ..evaluation.systems import SYSTEMS, evaluate_bridge, read_suites
-from ..models.xbridge.opening import open_bridge
+from ..pipelines.loading import open_bridge
 from .bridges import add_generation_arguments, generation_options
 from .loading import add_backbone_arguments, add_loading_arguments, load_bridge
 from .outputs import check_plot, drawing

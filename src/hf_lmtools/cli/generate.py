@@ -11,8 +11,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..data.files import read_text, split_lines
 from ..data.tables import column_key, is_table, read_table
-from ..models.xbridge.opening import open_bridge
 from ..pipelines.answering import Answer, task_for
+from ..pipelines.loading import open_bridge
 from ..pipelines.requests import make_requests
 from ..pipelines.routing import Router
 from .answer_formats import JSON_LINES, TEXT, Record, as_records, as_text, format_for, record_of

@@ -8,11 +8,11 @@ from jsonargparse import ArgumentParser, Namespace
 from transformers import BitsAndBytesConfig, pipeline
 
 from ..likelihood.loading import at_revision, load_model, load_tokenizer
+from ..models.common.loading import DTYPES, default_device, fast_dtype
 from ..models.foreign.conventions import UNSTATED, Stated
 from ..models.xbridge.backbones import SUB_CONFIGS
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.precision import DTYPES, default_device, fast_dtype
 from ..pipelines.xbridge import XBridgePipeline
 
 SPREAD = "auto"

@@ -11,12 +11,11 @@ from transformers import PreTrainedModel
 
 from ..models.foreign.families import Fields, check_required
 from ..models.foreign.stored_weights import StoredWeights, renamed
-from ..models.xbridge.mappings import NORM_EPS
+from ..models.xbridge.modeling_xbridge import NORM_EPS
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.prompts import JOINED_TEXT, PLAIN_PROMPTS, TEXT
-from ..models.xbridge.stages import STAGES, Stage
-from ..models.xbridge.translators import Translator
+from ..models.xbridge.translators import cross_attention_names
 
 PREFIXES = {"llm": "model_llm", "translator": "model_mt"}
 MAPPING_NAMES = {
@@ -74,8 +73,7 @@ def convert_bridge(
 
 
 def _stage(fields: Fields) -> int:
-    trained = Stage(not fields["freeze_mapping_enc2llm"], not fields["freeze_mapping_llm2dec"])
-    return next((number for number, stage in STAGES.items() if stage == trained), max(STAGES))
+    return 3 if fields["freeze_mapping_enc2llm"] else 2 if fields["freeze_mapping_llm2dec"] else 1
 
 
 def _processor(fields: Fields, translator: str, llm: str, task: str) -> XBridgeProcessor:
@@ -94,7 +92,7 @@ def _processor(fields: Fields, translator: str, llm: str, task: str) -> XBridgeP
 
 def _cross_attention_names(bridge: Bridge) -> dict[str, str]:
     """For each weight of the bridge's cross-attention, its name in the translator, where the authors train it."""
-    places = Translator(bridge.translator).cross_attention_names()
+    places = cross_attention_names(bridge.translator)
     return {
         f"cross_attention.{number}.{name}": f"{place}.{name}"
         for number, place in enumerate(places)

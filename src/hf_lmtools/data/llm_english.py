@@ -10,10 +10,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..models.common.loading import weight_checksum
+from ..models.common.padding import pad_ids
 from ..models.xbridge.vocabularies import Vocabulary
-from ..nn.blocked_weights import with_blocked_weights
-from ..nn.checksum import weight_checksum
-from ..nn.ragged import pad_ids
+from ..runtime.onednn import with_blocked_weights
 from .cache import shows_progress, written_shards
 
 TEXTS_PER_BATCH = 96

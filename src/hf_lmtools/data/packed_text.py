@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..models.common.padding import IGNORE_INDEX
+from ..models.common.tokens import encode_as_text, special_frame
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
-from ..models.lmtools.positions import check_learned_positions
-from ..nn.cross_entropy import IGNORE_INDEX
-from ..nn.tokens import encode_as_text, special_frame
+from ..models.lmtools.layers import check_learned_positions
 
 DOCUMENTS_AT_ONCE, WHOLE_SHARE = 1000, 0.99
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..models.xbridge.limits import check_lengths, check_texts
+from ..models.common.loading import weight_checksum
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.plain_translation import translate_plainly
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.checksum import weight_checksum
+from ..models.xbridge.vocabularies import check_lengths, check_texts
+from ..pipelines.engines import translate_plainly
 from ..text.languages import ENGLISH
 from .cache import shows_progress, written_shards
 from .corpus import Corpus
@@ -52,7 +52,7 @@ def complete_corpus(
     translator = (weight_checksum(model.translator), str(model.translator.dtype))
     parts = [english[start : start + SHARD_SENTENCES] for start in range(0, len(english), SHARD_SENTENCES)]
     shards = (
-        ((translator, code, part), partial(translate_plainly, model.translator, vocabulary, part, ENGLISH, code))
+        ((translator, code, part), partial(translate_plainly, model, processor, part, ENGLISH, code))
         for code in codes.values()
         for part in parts
     )

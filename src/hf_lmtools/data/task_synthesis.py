@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..models.common.loading import weight_checksum
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.checksum import weight_checksum
 from ..pipelines.answering import Answer, answer_texts
 from ..text.languages import ENGLISH
 from ..text.quantities import checked_numbers

@@ -11,10 +11,10 @@ from ..metrics.score import Metric
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..pipelines.answering import Answer, answer_texts
-from ..pipelines.routing import ROUTES, Router, Way
+from ..pipelines.routing import ROUTES, RoutePlan, Router
 from ..text.detection import is_detectable
 from ..text.languages import ENGLISH, is_english, match_code
+from .scoring import References, ScoredAnswers, generate_and_score
 from .suites import BENCHMARKS, Benchmark, Suite
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def evaluate_bridge(
         name: Router(model.config, processor, benchmark.task, None if name == CHOSEN else name) for name in systems
     }
     for suite in suites:
-        answered: dict[Way, list[Answer]] = {}  # the chosen routes are often one of the others
+        answered: dict[RoutePlan, ScoredAnswers] = {}  # the chosen routes are often one of the others
         for system, router in routers.items():
             try:
                 ways = _ways(router, suite)
@@ -103,30 +103,30 @@ def evaluate_bridge(
                 continue
             if new := [way for way in ways if way not in answered]:
                 logger.info("Answering %s by %s", suite.source, system)
-                languages = {"src_lang": suite.source, "tgt_langs": [way.target for way in new]}
-                route = None if system == CHOSEN else system
-                rows = answer_texts(
-                    model, processor, suite.texts, **languages, task=benchmark.task, route=route, **options
+                right = [References(way.target, suite.references[way.target]) for way in new]
+                chosen = {
+                    "src_lang": suite.source,
+                    "task": benchmark.task,
+                    "route": None if system == CHOSEN else system,
+                }
+                scored = generate_and_score(
+                    model, processor, suite.texts, right, metrics or benchmark.metrics, **chosen, **options
                 )
-                answered |= dict(zip(new, map(list, zip(*rows, strict=True)), strict=True))
+                answered |= dict(zip(new, scored, strict=True))
             for way in ways:
-                outputs = [answer["generated_text"] for answer in answered[way]]
-                scores = dict(_figures(outputs, suite.references[way.target], way, metrics or benchmark.metrics))
+                (outputs, _, cut), scores = answered[way], dict(_figures(answered[way], way))
                 trained = all(is_english(tag) or match_code(tag, tuple(model.config.languages)) for tag in way[:2])
-                cut = sum(answer["truncated"] for answer in answered[way])
                 results.append(Result(*way[:2], trained, system, way.name, len(outputs), cut, scores, outputs))
     pairs = list(dict.fromkeys((result.source, result.target) for result in results))
     return sorted(results, key=lambda result: (not result.trained, pairs.index((result.source, result.target))))
 
 
-def _ways(router: Router, suite: Suite) -> list[Way]:
+def _ways(router: Router, suite: Suite) -> list[RoutePlan]:
     return [router.way(suite.source, target) for target in suite.references]
 
 
-def _figures(
-    outputs: list[str], references: list[str], way: Way, metrics: dict[str, Metric]
-) -> Iterator[tuple[str, Figure]]:
-    scores = {name: metric(outputs, references, way.target) for name, metric in metrics.items()}
+def _figures(answers: ScoredAnswers, way: RoutePlan) -> Iterator[tuple[str, Figure]]:
+    scores, outputs = dict(answers.scores), answers.outputs
     if is_detectable(way.target):
         scores[WRONG_LANGUAGE] = wrong_language(outputs, way.target, [way.source, ENGLISH])
     return ((name, Figure(score.value, *score.interval(), score.signature)) for name, score in scores.items())

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..nn.precision import default_device
+from ..models.common.loading import default_device
 
 HARNESS_DEFAULT_DEVICE = "cuda:0"
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import metadata_load
+from huggingface_hub import hf_hub_download, metadata_load
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import PreTrainedConfig
-from transformers.utils import cached_file
 
 from ..models.xbridge.backbones import SUB_CONFIGS, BackboneRecord
 from .cards import CARD_FILE
@@ -54,11 +54,14 @@ def licence_under(credits: list[Credit], wanted: str | None, earlier: str | None
 
 
 def _metadata(record: BackboneRecord, token: str | bool | None) -> dict[str, Any]:
+    card: str | Path | None
     if record.is_local:
         card = record.name and Path(record.name, CARD_FILE)
     else:
-        options = {"revision": record.revision, "token": token, "_raise_exceptions_for_missing_entries": False}
-        card = cached_file(record.name, CARD_FILE, **options)
+        try:
+            card = hf_hub_download(str(record.name), CARD_FILE, revision=record.revision, token=token)
+        except RemoteEntryNotFoundError:
+            return {}
     return (metadata_load(card) or {}) if card and Path(card).is_file() else {}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import CommitInfo
 
-from ..nn.hub_ready import UPLOAD_OPTIONS
+from ..models.common.mixins import UPLOAD_OPTIONS
 from .descriptions import card_for
 from .leaks import check_for_leaks, check_loadable_by_others, local_backbones, remove_local_names
 from .release import Release

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
+from ..models.common.loading import weight_checksum
 from ..models.lmtools import modeling_lmtools
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.checksum import weight_checksum
 from ..text.languages import ENGLISH
 from .publishing import prepare
 from .release import Release
@@ -83,8 +83,7 @@ def _fingerprint(model: Any, processor: Any, folder: Path) -> Fingerprint:
         inputs = processor(PROBE_TEXT, ENGLISH, ENGLISH if model.config.has_decoder else None)
         settings = {"max_new_tokens": PROBE_TOKENS, "do_sample": False, "return_dict_in_generate": True}
         generated = model.generate(**inputs, **settings)
-        prompt = (inputs[name] for name in ("input_ids", "attention_mask", "prompt_ids", "prompt_attention_mask"))
-        outputs = [*generated.values(), model.answer_states(*prompt, inputs["end_ids"][:, None])[None]]
+        outputs = [*generated.values(), model.answer_states(**inputs, labels=inputs["end_ids"][:, None])[None]]
     if any(each.isnan().any() for each in (*model.parameters(), *outputs)):
         raise ValueError(f"The model in {folder} has NaN in its weights or outputs. Publish one that did not diverge.")
     weights = {name: weight_checksum(part) for name, part in model.named_children()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..nn.ragged import pad_ids
+from ..models.common.padding import pad_ids
 from .bounds import Floats
 from .network import Network
 from .windows import Window

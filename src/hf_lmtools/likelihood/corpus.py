@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from .subjects import Subject, Tokens
+from .subjects import ScoredModel, Tokens
 from .windows import Text
 
 TEXTS_AT_ONCE = 256
@@ -46,7 +46,7 @@ class ScoredCorpus:
             pairs = list(map(_with_the_space_on_the_text, self.prompts, self.texts))
             self.prompts, self.texts = [prompt for prompt, _ in pairs], [text for _, text in pairs]
 
-    def encoded(self, subject: Subject) -> Iterator[Text]:
+    def encoded(self, subject: ScoredModel) -> Iterator[Text]:
         for start in range(0, len(self.texts), TEXTS_AT_ONCE):
             yield from subject.encode(*(rows[start : start + TEXTS_AT_ONCE] for rows in (self.texts, self.prompts)))
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
+from ..models.common.padding import additive_mask, pad_ids
 from ..models.lmtools.masks import PADDING, Places, dense_mask, locate
-from ..nn.attention import additive_mask
-from ..nn.ragged import pad_ids
 from .bounds import Floats
 from .estimates import Request
 from .lattice import Bools, Ints

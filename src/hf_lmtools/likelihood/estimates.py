@@ -23,7 +23,7 @@ class Request(NamedTuple):
     """The hidden positions whose answers are read. The head runs on these alone."""
 
 
-Asking = Generator[Request, Floats, Returned]
+Estimator = Generator[Request, Floats, Returned]
 """Is sent `(blocks, states, n, answers)`. Only exact scoring takes several blocks at once."""
 
 

@@ -3,32 +3,32 @@
 import numpy as np
 
 from .bounds import Floats
-from .estimates import CONFIDENCE, LOG_W, MARGIN, Asking, Request, Tally
+from .estimates import CONFIDENCE, LOG_W, MARGIN, Estimator, Request, Tally
 from .lattice import exact_elbo, exact_log_likelihood, shown_in
 
 RULES = {"left_to_right": None, "confidence": CONFIDENCE, "margin": MARGIN}
 TIE = 1e-5  # positions this near the best go from left to right, or rounding would choose between equals
 
 
-def from_all_states(size: int, steps: int | None) -> Asking[list[Tally]]:
+def from_all_states(size: int, steps: int | None) -> Estimator[list[Tally]]:
     shown = shown_in(np.arange(2**size - 1), size)
     log_w = (yield Request(shown, ~shown))[..., LOG_W]
     values = zip(exact_log_likelihood(log_w, steps).tolist(), exact_elbo(log_w, steps).tolist(), strict=True)
     return [Tally.exact(value, len(shown), elbo) for value, elbo in values]
 
 
-def from_fixed_states(shown: np.ndarray, wanted: np.ndarray) -> Asking[list[Tally]]:
+def from_fixed_states(shown: np.ndarray, wanted: np.ndarray) -> Estimator[list[Tally]]:
     log_w = (yield Request(shown, wanted))[..., LOG_W]
     return [Tally.exact(value, len(shown)) for value in log_w[:, wanted].sum(1).tolist()]
 
 
-def pseudo_log_likelihood(size: int) -> Asking[list[Tally]]:
+def pseudo_log_likelihood(size: int) -> Estimator[list[Tally]]:
     """Each token given all the rest of its block (Salazar et al., 2020). No likelihood: it is not normalised."""
     alone = np.eye(size, dtype=bool)
     return from_fixed_states(~alone, alone)
 
 
-def by_rule(size: int, steps: int | None, rule: str) -> Asking[list[Tally]]:
+def by_rule(size: int, steps: int | None, rule: str) -> Estimator[list[Tally]]:
     """The likelihood under a deterministic order (DUEL, arXiv 2603.01367), which the steps share out evenly."""
     step_of_turn = np.arange(size) * min(steps or size, size) // size
     if (answer := RULES[rule]) is None:

@@ -13,7 +13,7 @@ import torch
 
 from . import bounds
 from .bounds import Floats
-from .estimates import LOG_W, Asking, Request, Tally
+from .estimates import LOG_W, Estimator, Request, Tally
 from .lattice import Ints, log_mass_to_come, log_sum_by, shown_in
 from .table_model import TableModel
 
@@ -39,7 +39,7 @@ class KnownStates:
     def lacks(self, states: Ints) -> np.ndarray:
         return ~np.isin(states, self.states)
 
-    def look_up(self, states: Ints) -> Asking[Floats]:
+    def look_up(self, states: Ints) -> Estimator[Floats]:
         if len(new := np.setdiff1d(states, self.states)):
             shown = shown_in(new, self.size)
             log_w = (yield Request(shown, ~shown))[0, ..., LOG_W]
@@ -50,7 +50,7 @@ class KnownStates:
 
 def guided(
     size: int, budget: int, random: np.random.Generator, device: torch.device | str = "cpu"
-) -> Asking[list[Tally]]:
+) -> Estimator[list[Tally]]:
     known, model = KnownStates(size), TableModel(size, torch.device(device))
     orders = random.random((max(MIN_PILOT_ORDERS, int(PILOT_SHARE * budget / size)), size)).argsort(1)
     log_w = yield from known.look_up((1 << orders).cumsum(1) - (1 << orders))
@@ -67,7 +67,7 @@ def guided(
     return [Tally(log_p, upper, float(elbo), miss * miss, excess * excess, *counts)]
 
 
-def _walk(known: KnownStates, to_come: Floats, allowance: int, random: np.random.Generator) -> Asking[float]:
+def _walk(known: KnownStates, to_come: Floats, allowance: int, random: np.random.Generator) -> Estimator[float]:
     """Returns the log of an unbiased estimate of the sum over all orders, for at most `allowance` new states."""
     size, states, mass = known.size, np.zeros(1, dtype=np.int64), np.zeros(1)
     # The nearer the end, the better the mass to come is predicted; and the outer levels have few states.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import is_compiled_module
 from huggingface_hub import snapshot_download
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -14,12 +15,12 @@ from transformers import (
     AutoModelForMaskedLM,
 )
 
+from ..models.common import loading
+from ..models.common.loading import default_device
+from ..models.common.modules import unwrapped
 from ..models.foreign.checkpoint import ForeignCheckpoint
 from ..models.foreign.conventions import UNSTATED, Stated
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
-from ..nn import pretrained
-from ..nn.precision import default_device
-from ..nn.views import unwrapped
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
@@ -46,20 +47,24 @@ def load_model(
             raise TypeError(f"`model` is {model!r}. Pass a model, its id or folder, or a callable from ids to logits.")
         config = getattr(model, "active_peft_config", None)  # Adapters that sit in the layers need no wrapper.
         model = model.get_base_model() if config is not None and not config.is_prompt_learning else model
-        model = getattr(model, "_orig_mod", model)  # Compiled, it would compile anew for every batch's shape.
-        return unwrapped(model) if hasattr(model, "_original_forward") else model  # That is a trainer's autocast.
+        if is_compiled_module(model):  # It would compile anew for every batch's shape.
+            model = next(model.children())
+        has_autocast = hasattr(getattr(model, "forward", None), "__wrapped__") and "forward" in vars(
+            model
+        )  # a trainer's
+        return unwrapped(model) if has_autocast else model
     name, device = str(model), device or default_device()
     dtype = "float32" if dtype == "auto" and device.type == "cpu" else dtype
-    pretrained.base_of(name, {})  # A missing folder or a broken adapter shows here, with its cause.
+    loading.base_of(name, {})  # A missing folder or a broken adapter shows here, with its cause.
     if foreign := ForeignCheckpoint.find(name):
         if options:
             raise ValueError(f"{name} can be neither quantised nor spread as it is. Run `hf-lmtools convert` first.")
         loaded = foreign.model(foreign.conventions(stated, tokenizer), dtype)
     else:
-        auto_class = _auto_class(pretrained.load_config(name, trust_remote_code=False))
-        loaded = pretrained.load_with_adapter(auto_class, name, dtype=dtype, trust_remote_code=False, **options)
-        loaded = pretrained.text_model_of(pretrained.merged(loaded))
-    if tokenizer is None and pretrained.find_file(name, "tokenizer_config.json", {}):
+        auto_class = _auto_class(loading.load_config(name, trust_remote_code=False))
+        loaded = loading.load_with_adapter(auto_class, name, dtype=dtype, trust_remote_code=False, **options)
+        loaded = loading.text_model_of(loading.merged(loaded))
+    if tokenizer is None and loading.find_file(name, "tokenizer_config.json", {}):
         with suppress(OSError, ValueError):  # Ids can be scored without a tokenizer, whose code may be remote.
             tokenizer = load_tokenizer(name)
     start_as_the_tokenizer_does(loaded, tokenizer)
@@ -77,7 +82,7 @@ def _auto_class(config: Any) -> Any:
         return AutoModelForCausalLM if config.objective == "causal" else AutoModelForMaskedLM
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return AutoModelForMaskedLM
-    is_only_multimodal = pretrained.wraps_a_causal_lm(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_only_multimodal = loading.wraps_a_causal_lm(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     return AutoModelForImageTextToText if is_only_multimodal else AutoModelForCausalLM
 
 
@@ -88,7 +93,7 @@ def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
         return source
     foreign = ForeignCheckpoint.find(source) if source else None
     if source and foreign is None:
-        return pretrained.load_tokenizer(str(source), trust_remote_code=False)
+        return loading.load_tokenizer(str(source), trust_remote_code=False)
     if foreign is None or (found := foreign.tokenizer()) is None:
         raise ValueError("This model names no tokenizer. Pass `tokenizer=`, or the texts as lists of token ids.")
     return found
@@ -96,5 +101,5 @@ def load_tokenizer(tokenizer: Any, model: Any = None) -> Any:
 
 def at_revision(name: str, revision: str | None) -> str:
     """The folder that holds a Hub model's files at a branch, tag or commit. With no revision, the name itself."""
-    pretrained.check_revision(name, revision)
+    loading.check_revision(name, revision)
     return name if revision is None else snapshot_download(name, revision=revision, allow_patterns=MODEL_FILES)

@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..nn.fast_linear import fast_linear
-from ..nn.views import with_forward, with_module
+from ..models.common.modules import body_of
+from ..runtime.heads import has_separable_head, head_of
+from ..runtime.onednn import fast_linear
 from .bounds import Floats
 from .lattice import Ints
 
@@ -70,11 +70,10 @@ class Network:
     def answers(self, ids: Tensor, read: list[Ints], targets: Ints, **inputs: Any) -> list[Floats]:
         """What the model says of `targets` at the places `read` of the flattened batch: `(places, answers)` a group."""
         places, wanted = self.tensor(np.concatenate(read)), self.tensor(targets)  # before a copy has to wait for a GPU
-        with fast_linear(self.device) if ids.is_cpu else nullcontext():  # a GPU's body has nothing to gain
-            states, head = self._run(ids, inputs)
-        states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
-        chunks = zip(places.split(size), wanted.split(size), strict=True)
         with fast_linear(self.device):
+            states, head = self._run(ids, inputs)
+            states, size = states.flatten(0, 1), max(LOGITS_AT_ONCE[self._kind] // self.vocabulary, 1)
+            chunks = zip(places.split(size), wanted.split(size), strict=True)
             answers = torch.cat([self._read(head(states[places]), wanted) for places, wanted in chunks]).cpu().double()
         if answers.isnan().any():
             raise ValueError("The model's logits are not numbers. Check its weights, or run it in fp32.")
@@ -90,16 +89,7 @@ class Network:
                 )
             self.vocabulary = logits.shape[-1]
             return logits, lambda rows: rows
-        output = self.model.base_model(ids, **inputs)
-        return output.last_hidden_state, lambda states: self._head(output, states)
-
-    def _head(self, body_output: Any, states: Tensor) -> Tensor:
-        """The model itself, over a body that only hands on these states, so that its head may do anything."""
-        output = copy.copy(body_output)
-        output.last_hidden_state = states[None]
-        body = with_forward(self.model.base_model, lambda *args, **kwargs: output)
-        view = with_module(self.model, self.model.base_model_prefix, body)
-        return view(states.new_zeros(1, len(states), dtype=torch.long)).logits[0]
+        return body_of(self.model)(ids, **inputs).last_hidden_state, head_of(self.model)
 
     def _read(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -123,10 +113,7 @@ class Network:
         self.vocabulary = expected.shape[-1]
         self._tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps) * expected.clamp(min=-100).norm()
         self.sees_ahead = bool((expected[1, :2] - expected[0, :2]).norm() > self._tolerance / 16)  # rows round alike
-        if model.base_model is not model:
-            output = model.base_model(ids)
-            if getattr(output, "last_hidden_state", None) is not None:
-                self.has_own_head = self._agree(self._head(output, output.last_hidden_state[:, -1]), expected[:, -1])
+        self.has_own_head = has_separable_head(model, ids)
 
     @functools.cached_property
     def can_pad(self) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 
 from . import bounds
 from .bounds import Floats
-from .estimates import LOG_W, Asking, Request, Tally
+from .estimates import LOG_W, Estimator, Request, Tally
 
 MIN_EFFECTIVE_ORDERS = 2
 
@@ -18,7 +18,9 @@ def states_for(orders: int, size: int, steps: int | None) -> int:
     return 1 + orders * (min(steps or size, size) - 1)
 
 
-def sample_orders(size: int, steps: int | None, count: int, random: np.random.Generator) -> Asking[tuple[Floats, int]]:
+def sample_orders(
+    size: int, steps: int | None, count: int, random: np.random.Generator
+) -> Estimator[tuple[Floats, int]]:
     """Returns each order's `log v`, and how many states that took. No state is evaluated twice."""
     times = random.random((count, size)).argsort(1) if steps is None else random.integers(steps, size=(count, size))
     span = steps or size
@@ -32,7 +34,7 @@ def sample_orders(size: int, steps: int | None, count: int, random: np.random.Ge
     return log_w[entries].sum(1), len(first)
 
 
-def leave_one_out(size: int, steps: int | None, budget: int, random: np.random.Generator) -> Asking[list[Tally]]:
+def leave_one_out(size: int, steps: int | None, budget: int, random: np.random.Generator) -> Estimator[list[Tally]]:
     """Both ends from all orders, for about half the width that two halves give."""
     log_v, states = yield from sample_orders(size, steps, affordable_orders(size, steps, budget), random)
     return [_tally(log_v, bounds.tube(log_v[:, None], bounds.log_mean_of_others(log_v)), states)]
@@ -40,7 +42,7 @@ def leave_one_out(size: int, steps: int | None, budget: int, random: np.random.G
 
 def as_in_the_paper(
     size: int, steps: int | None, budget: int, random: np.random.Generator, log_psi: float | None = None
-) -> Asking[list[Tally]]:
+) -> Estimator[list[Tally]]:
     """Half of the orders give `psi`, unless a causal model does, and the rest give both ends."""
     every, states = yield from sample_orders(size, steps, affordable_orders(size, steps, budget), random)
     log_v = every

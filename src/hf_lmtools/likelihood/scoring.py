@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from .._version import __version__
 from ..models.foreign.conventions import Stated
-from ..nn.attention import attention_for_any_shape
+from ..runtime.attention import attention_for_any_shape
 from .block_scores import BlockScores, figures_of
 from .corpus import ScoredCorpus
 from .estimates import Tally
@@ -19,7 +19,7 @@ from .lattice import Ints
 from .loading import load_model, load_tokenizer
 from .result import LikelihoodResult, TextScore, rests_on_few_draws, warnings_about
 from .settings import Settings, check_counts
-from .subjects import CAUSAL, FULL_ATTENTION, Subject, in_eval_mode
+from .subjects import CAUSAL, FULL_ATTENTION, ScoredModel, in_eval_mode
 from .waves import score_parts
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def log_likelihood(
 
     with in_eval_mode(model, surrogate):
         running: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
-        subject = Subject.of(model, tokenizer, corpus.is_text, stated, window, stride, **running)
+        subject = ScoredModel.of(model, tokenizer, corpus.is_text, stated, window, stride, **running)
         helper = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
         scored_ids, caveats = _survey(corpus, subject, settings, helper)
         signature, num_tokens = _signature(subject, settings, corpus, helper), sum(map(len, scored_ids))
@@ -118,16 +118,16 @@ def log_likelihood(
     )
 
 
-def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> Subject:
+def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> ScoredModel:
     stated = Stated(mask_token_id=getattr(tokenizer, "mask_token_id", None))
-    subject = Subject.of(model, tokenizer, False, stated, batch_size=batch_size)
+    subject = ScoredModel.of(model, tokenizer, False, stated, batch_size=batch_size)
     if subject.kind != CAUSAL or not subject.before:
         raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id`, over the model's own tokens.")
     return subject
 
 
 def _survey(
-    corpus: ScoredCorpus, subject: Subject, settings: Settings, surrogate: Subject | None
+    corpus: ScoredCorpus, subject: ScoredModel, settings: Settings, surrogate: ScoredModel | None
 ) -> tuple[list[Ints], list[str]]:
     """Finds any fault before the work begins. Returns each text's scored tokens, and the caveats."""
     scored_ids, sizes, tokenizer = [], set(), subject.tokenizer
@@ -157,9 +157,9 @@ def _survey(
 
 def _score(
     corpus: ScoredCorpus,
-    subject: Subject,
+    subject: ScoredModel,
     settings: Settings,
-    surrogate: Subject | None,
+    surrogate: ScoredModel | None,
     accelerator: Any,
     signature: str,
     tokens_in_bar: int,
@@ -187,7 +187,7 @@ def _score(
     return by_text
 
 
-def _signature(subject: Subject, settings: Settings, corpus: ScoredCorpus, surrogate: Subject | None) -> str:
+def _signature(subject: ScoredModel, settings: Settings, corpus: ScoredCorpus, surrogate: ScoredModel | None) -> str:
     def name(thing: Any) -> str:
         return getattr(thing, "name_or_path", "") or type(thing).__name__
 

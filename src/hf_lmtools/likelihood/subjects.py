@@ -10,10 +10,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
+from ..models.common.tokens import encode_as_text, special_frame
 from ..models.foreign.conventions import BLOCK, FULL, UNSTATED, Conventions, Stated
 from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
-from ..nn.tokens import encode_as_text, special_frame
 from .denoisers import BlockCausal, Denoiser, FullAttention
 from .network import Network
 from .windows import Layout, Text
@@ -36,7 +36,7 @@ def in_eval_mode(*models: Any) -> Iterator[None]:
 
 
 @dataclass
-class Subject:
+class ScoredModel:
     """A model as the scorer sees it."""
 
     kind: str
@@ -61,7 +61,7 @@ class Subject:
         window: int | None = None,
         stride: int | None = None,
         **network_options: Any,
-    ) -> "Subject":
+    ) -> "ScoredModel":
         """`frames_text` says whether texts come as strings, and so get the tokenizer's special tokens."""
         config = getattr(model, "config", None)
         check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))

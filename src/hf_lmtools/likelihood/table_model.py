@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..nn.ragged import pad_ids
+from ..models.common.padding import pad_ids
 from .bounds import Floats
 from .lattice import Ints, shown_in
 

@@ -12,9 +12,9 @@ import torch
 from . import exact, guided, orders
 from .causal import token_answers
 from .denoisers import Denoiser
-from .estimates import LOG_W, Asking, Tally
+from .estimates import LOG_W, Estimator, Tally
 from .settings import Settings
-from .subjects import BLOCK_CAUSAL, CAUSAL, Subject
+from .subjects import BLOCK_CAUSAL, CAUSAL, ScoredModel
 from .windows import Block, Window
 
 MAX_ENTRIES = 2**22  # of the answers that a wave holds
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     block: Block
 
 
-class Wave:
+class BlockBatch:
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self.windows: list[Window] = []
@@ -52,9 +52,9 @@ class Wave:
 
 def score_parts(
     windows: Iterable[tuple[int, Window]],
-    subject: Subject,
+    subject: ScoredModel,
     settings: Settings,
-    surrogate: Subject | None,
+    surrogate: ScoredModel | None,
     rank: int,
     processes: int,
 ) -> Iterator[tuple[Part, Tally]]:
@@ -72,8 +72,8 @@ def score_parts(
 
 
 def _waves(
-    windows: Iterable[tuple[int, Window]], subject: Subject, settings: Settings, rank: int, processes: int
-) -> Iterator[tuple[Wave, bool]]:
+    windows: Iterable[tuple[int, Window]], subject: ScoredModel, settings: Settings, rank: int, processes: int
+) -> Iterator[tuple[BlockBatch, bool]]:
     """Processes take turns, so nothing is padded or scored twice, and one long text is shared too.
 
     A guided block's draws depend on the network's answers, so that another rounding can change its estimate by its
@@ -81,7 +81,7 @@ def _waves(
     """
     is_causal = subject.kind == CAUSAL
     most_tokens = MAX_CACHED_TOKENS if subject.kind == BLOCK_CAUSAL else MAX_UNCACHED_TOKENS
-    plain, guided_wave, guided_turns = Wave(), Wave(), cycle(range(processes))
+    plain, guided_wave, guided_turns = BlockBatch(), BlockBatch(), cycle(range(processes))
     for (text, window), turn in zip(windows, cycle(range(processes))):
         for block in [Block(window, window.first, window.stop)] if is_causal else subject.layout.blocks(window):
             if not is_causal and settings.estimator_for(block.size) == "guided":
@@ -89,12 +89,12 @@ def _waves(
                 if len(guided_wave.parts) == GUIDED_BLOCKS or guided_wave.is_full(most_tokens):
                     if next(guided_turns) == rank:
                         yield guided_wave, True
-                    guided_wave = Wave()
+                    guided_wave = BlockBatch()
             elif turn == rank:
                 plain.add(Part(text, block), 1 if is_causal else settings.most_states(block.size))
                 if plain.is_full(most_tokens):
                     yield plain, False
-                    plain = Wave()
+                    plain = BlockBatch()
     if guided_wave.parts and next(guided_turns) == rank:
         yield guided_wave, True
     if plain.parts:
@@ -103,7 +103,7 @@ def _waves(
 
 def _estimators(
     parts: list[Part], settings: Settings, log_psis: Sequence[float | None], device: torch.device
-) -> Iterator[tuple[list[Part], Asking[list[Tally]]]]:
+) -> Iterator[tuple[list[Part], Estimator[list[Tally]]]]:
     steps, budget, together = settings.steps, settings.budget, defaultdict(list)
     for part, log_psi in zip(parts, log_psis, strict=True):
         size = part.block.size
@@ -127,7 +127,7 @@ def _estimators(
             yield alike, exact.pseudo_log_likelihood(size) if name == "pseudo" else exact.by_rule(size, steps, name)
 
 
-def _run(denoiser: Denoiser, jobs: list[tuple[list[Part], Asking[list[Tally]]]]) -> Iterator[tuple[Part, Tally]]:
+def _run(denoiser: Denoiser, jobs: list[tuple[list[Part], Estimator[list[Tally]]]]) -> Iterator[tuple[Part, Tally]]:
     requests = [next(estimator) for _, estimator in jobs]
     while jobs:
         blocks = [[part.block for part in parts] for parts, _ in jobs]
@@ -141,7 +141,7 @@ def _run(denoiser: Denoiser, jobs: list[tuple[list[Part], Asking[list[Tally]]]])
                 yield from zip(parts, finished.value, strict=True)
 
 
-def _causal_surrogates(surrogate: Subject, wave: Wave) -> list[float]:
+def _causal_surrogates(surrogate: ScoredModel, wave: BlockBatch) -> list[float]:
     """The causal model's log-likelihood of each block, given the text before it."""
     windows = wave.windows
     texts = [surrogate.text_of(ids[start:first], ids[first:stop]) for ids, start, first, stop in windows]

@@ -24,12 +24,6 @@ def chrf_plus_plus(outputs: Sequence[str], references: Sequence[str], language: 
     return _score(CHRF(word_order=2), outputs, references)
 
 
-def translation_scores(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """For a mix of languages. BLEU then splits at spaces, so only chrF means something for Chinese or Thai."""
-    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}
-    return {name: _score(metric, hypotheses, references).value for name, metric in metrics.items()}
-
-
 def _score(metric: Metric, outputs: Sequence[str], references: Sequence[str]) -> Score:
     # The two methods that sacrebleu's own significance tests are built on.
     statistics = np.array(metric._extract_corpus_statistics(outputs, [references]))

@@ -12,10 +12,10 @@ import torch
 from tqdm.auto import tqdm
 from transformers import BatchFeature
 
-from ..models.xbridge.limits import Texts
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..nn.ragged import batches_by_length
+from ..models.xbridge.vocabularies import Texts
+from ..runtime.batching import batches_by_length
 from ..text.glossary import Glossary, Terms
 from ..text.languages import ENGLISH, is_english
 from ..text.layout import Layout
@@ -23,7 +23,7 @@ from ..text.rendering import Job, Unit, Written, render
 from ..text.spans import Range
 from .engines import Draft, Engines
 from .requests import Chat, Request, is_chat, make_requests
-from .routing import CASCADE, DIRECT, MAPPINGS, Router, Way
+from .routing import CASCADE, DIRECT, MAPPINGS, RoutePlan, Router
 
 Answer = dict[str, Any]
 Messages = list[dict[str, Any]]
@@ -258,7 +258,7 @@ class Answerer:
             return self.processor(texts, sources, context=context, task=self.task)
         return self.processor.for_bare_llm(texts, sources, languages, self.task, context)
 
-    def write(self, parts: Sequence[tuple[Draft, Range, Sequence[Way]]]) -> list[Reply]:
+    def write(self, parts: Sequence[tuple[Draft, Range, Sequence[RoutePlan]]]) -> list[Reply]:
         """Writes a part of each English draft in the languages that lie beyond it."""
         replies: list[Reply] = [{} for _ in parts]
         for route in (MAPPINGS, CASCADE, DIRECT):
@@ -314,7 +314,7 @@ def languages_of(request: Request) -> list[str]:
     return list(dict.fromkeys([*drafted_languages(request), *foreign]))
 
 
-def as_answer(way: Way, reply: Reply, warnings: Sequence[str] = ()) -> Answer:
+def as_answer(way: RoutePlan, reply: Reply, warnings: Sequence[str] = ()) -> Answer:
     written = reply[ENGLISH if is_english(way.target) else way.target]
     return {
         "generated_text": written.text,

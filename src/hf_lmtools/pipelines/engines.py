@@ -9,16 +9,12 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature, StoppingCriteriaList
 
-from ..models.xbridge import generation_xbridge
-from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ..models.xbridge.plain_translation import translated_ids, translator_rows
+from ..models.common.padding import IGNORE_INDEX
+from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration, gather_segments
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..models.xbridge.segments import gather_segments, token_range
 from ..models.xbridge.translators import RowLimit
-from ..nn.attention import attention_for_any_shape
-from ..nn.batch_sizes import rows_at_once
-from ..nn.cross_entropy import IGNORE_INDEX
-from ..nn.ragged import batches_by_length
+from ..models.xbridge.vocabularies import token_range
+from ..runtime.batching import batches_by_length, rows_at_once
 from ..text.rendering import Written
 
 Item = TypeVar("Item")
@@ -46,23 +42,22 @@ class Engines:
 
     model: XBridgeForConditionalGeneration
     processor: XBridgeProcessor
-    batch_size: int | None
-    settings: dict[str, Any]
-    decoder_settings: dict[str, Any]
+    batch_size: int | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    decoder_settings: dict[str, Any] = field(default_factory=dict)
 
     def llm_rows(self, longest: str, answers: bool = False, languages: int = 1) -> int:
         """How many texts up to this long the LLM translates, or answers, at once."""
         if self.batch_size:
             return self.batch_size
-        options, one_token = dict(self.settings), torch.ones(1, 1)
-        config = options.pop("generation_config", None)
-        settings = generation_xbridge.llm_settings(self.model, config, one_token, None, options)
+        settings = self.model.llm_generation_config(self.settings.get("generation_config"), dict(self.settings))
         tokens = len(longest) + settings.max_new_tokens if answers else RowLimit.most_tokens(longest)
         copies = languages * (settings.num_beams or 1)
         return rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
 
     def translator_rows(self, longest: str, languages: int = 1) -> int:
-        return self.batch_size or translator_rows(self.model.translator, self.decoder_settings, longest, languages)
+        copies = languages * (self.decoder_settings.get("num_beams") or 1)
+        return self.batch_size or rows_at_once(self.model.translator, RowLimit.most_tokens(longest), copies)
 
     def ask_llm(
         self,
@@ -73,25 +68,20 @@ class Engines:
     ) -> list[Draft]:
         """Generates for one batch. What it `translates` bounds each row's length; `watch` sees the first row grow."""
         inputs, options = inputs.to(self.model.device), dict(self.settings)
-        prompt = tuple(map(inputs.get, ("input_ids", "attention_mask", "prompt_ids", "prompt_attention_mask")))
         limit = None
         if translates and not (options.get("max_new_tokens") or options.get("max_length")):
             lengths = list(map(len, self.processor.llm_vocabulary.encode(translates)))
             limit = RowLimit(torch.tensor(lengths, device=self.model.device), None)
             options["max_new_tokens"] = int(limit.lengths.max())
             options["stopping_criteria"] = StoppingCriteriaList([*options.get("stopping_criteria", ()), limit])
-        config = options.pop("generation_config", None)
-        settings = generation_xbridge.llm_settings(self.model, config, prompt[-1], inputs["end_ids"], options)
 
         def report(ids: Tensor, states: Callable[[], Tensor]) -> None:
             assert watch is not None
             text = self._text(row := ids[0].tolist())
             watch(text, lambda: Draft(text, False, row, states()[0] if keep_states else None))
 
-        with attention_for_any_shape():
-            output: Any = generation_xbridge.answer_in_english(
-                self.model, prompt, settings, keep_states, report if watch else None, **options
-            )
+        options |= {"output_llm_states": keep_states, "on_step": report if watch else None}
+        output: Any = self.model.generate_english(**inputs, **options)
         lengths = output.english_mask.sum(1)
         truncated = output.truncated if limit is None else output.truncated | (lengths > limit.lengths)
         rows = [ids[:length] for ids, length in zip(output.english_sequences.tolist(), lengths.tolist(), strict=True)]
@@ -113,8 +103,8 @@ class Engines:
 
     def translate(self, sentences: Sequence[Sentence]) -> list[Written]:
         def run(batch: list[Sentence]) -> list[Written]:
-            translator = self.model.translator, self.processor.translator_vocabulary
-            return self._written(translated_ids(*translator, *zip(*batch, strict=True), **self.decoder_settings))
+            inputs = self.processor.translator_vocabulary.translation_inputs(*zip(*batch, strict=True))
+            return self._written(self.model.translate(**inputs.to(self.model.device), **self.decoder_settings))
 
         return _in_batches(run, sentences, [text for text, _, _ in sentences], self.translator_rows)
 
@@ -135,7 +125,7 @@ class Engines:
             places = torch.tensor([place for place, _ in picks])
             inputs = (tensor.to(self.model.device) for tensor in (places, *markers))
             gathered = self._gather([segments[index] for index in batch])
-            ids = generation_xbridge.write_from_states(self.model, gathered, *inputs, **self.decoder_settings)
+            ids = self.model.generate_from_states(*gathered, *inputs, **self.decoder_settings)
             written = iter(self._written(ids))
             return [[next(written) for _ in languages[index]] for index in batch]
 
@@ -162,10 +152,20 @@ class Engines:
         return self.processor.llm_vocabulary.decode([ids], True, clean_up_tokenization_spaces=False)[0]
 
     def _written(self, sequences: Tensor) -> list[Written]:
-        """NLLB starts with its end token too."""
+        """Decodes the translator's output. A row is truncated if it has no EOS after NLLB's own at position 0."""
         vocabulary = self.processor.translator_vocabulary
         cut = (sequences[:, 1:] != vocabulary.tokenizer.eos_token_id).all(1).tolist()
         return list(map(Written, vocabulary.decode(sequences, skip_special_tokens=True), cut))
+
+
+@torch.inference_mode()
+def translate_plainly(
+    model: XBridgeForConditionalGeneration, processor: XBridgeProcessor, texts: Sequence[str], source: str, target: str
+) -> list[str]:
+    """Translates each text in one piece and greedily, with the translator alone."""
+    return [
+        each.text.strip() for each in Engines(model, processor).translate([(text, source, target) for text in texts])
+    ]
 
 
 def _in_batches(

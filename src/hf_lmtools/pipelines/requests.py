@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..models.xbridge.limits import Texts, per_text, targets_per_text
 from ..models.xbridge.prompts import Context
+from ..models.xbridge.vocabularies import Texts, per_text, targets_per_text
 from ..text.detection import Detected, detect_language
 from ..text.languages import ENGLISH, as_tag
-from .routing import DIRECT, Router, Way
+from .routing import DIRECT, RoutePlan, Router
 
 Chat = Sequence[dict[str, Any]]
 MAX_CHARACTERS = 1_000_000
@@ -18,7 +18,7 @@ ENOUGH_TO_DETECT = 30
 @dataclass
 class Request:
     text: str
-    ways: list[Way]
+    ways: list[RoutePlan]
     """One for each language wanted. All have the same source and input route."""
     messages: list[dict[str, Any]] = field(default_factory=list)
     """What came before it in a chat."""
@@ -58,7 +58,7 @@ def make_requests(
     sources = [each.language for each in found]
     if tgt_lang is None and tgt_langs is None:
         tgt_lang = sources if router.config.has_decoder else ENGLISH
-    ways: dict[tuple[str, str], Way] = {}
+    ways: dict[tuple[str, str], RoutePlan] = {}
     requests = []
     for (text, messages), (source, doubt), targets in zip(
         chats, found, targets_per_text(tgt_lang, tgt_langs, len(items)), strict=True

@@ -11,7 +11,7 @@ MAPPINGS, CASCADE, DIRECT = ROUTES = ("mappings", "cascade", "direct")
 SIDES = ("input", "output")
 
 
-class Way(NamedTuple):
+class RoutePlan(NamedTuple):
     """One pair of languages, and the route on each side of the LLM."""
 
     source: str
@@ -43,8 +43,8 @@ class Router:
             raise ValueError(f"`route` is {forced!r}. Use one of {ROUTES}, or one a side, as in 'cascade/mappings'.")
         self.forced = {side: part for side, part in zip(SIDES, parts * 2, strict=False) if part != "auto"}
 
-    def way(self, source: str, target: str) -> Way:
-        return Way(source, target, self.route("input", source), self.route("output", target))
+    def way(self, source: str, target: str) -> RoutePlan:
+        return RoutePlan(source, target, self.route("input", source), self.route("output", target))
 
     def offered(self, side: str) -> list[str]:
         """The routes that these backbones make possible."""

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import torch
 
-from ..nn.batch_sizes import LLM_ROWS
+from ..runtime.batching import LLM_ROWS
 from ..text.languages import ENGLISH
 from ..text.layout import Layout
 from ..text.rendering import Written

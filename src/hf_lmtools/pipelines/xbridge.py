@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Pipeline
 
-from ..nn.hub_ready import UPLOAD_OPTIONS, HubReady
+from ..models.common.mixins import UPLOAD_OPTIONS, HubReady
 from .answering import Answer, answer_texts, prepare
 from .requests import Chat, is_chat
 from .streaming import stream_answer
@@ -24,9 +24,9 @@ class XBridgePipeline(Pipeline):
 
     _load_processor = True
     _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
-    _pipeline_calls_generate = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.defaults = {"batch_size": kwargs.get("batch_size")}
         super().__init__(*args, **kwargs)
         self._lock = threading.Lock()
 
@@ -69,14 +69,15 @@ class XBridgePipeline(Pipeline):
             yield
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        return {"batch_size": self._batch_size, **self._forward_params, **options}
+        return self.defaults | options
 
     def _forward(self, texts: list[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
         answers = answer_texts(self.model, self.processor, texts, **options)
         return answers if options.get("tgt_langs") else [answer for (answer,) in answers]
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        return {}, options, {}
+        self.defaults |= options  # Only the constructor calls this.
+        return {}, {}, {}
 
     def preprocess(self, texts: list[str]) -> list[str]:
         return texts

@@ -16,8 +16,8 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from .languages import ENGLISH, is_english, language_name, match_code, parse_tag, script_of
 from .layout import Layout
-from .normalising import own_letters
 from .profiles import Profile, best_profile
+from .sentences import own_letters
 
 SAMPLE_CHARACTERS, SAMPLE_SENTENCES, SHORT_CHARACTERS = 2000, 100, 30
 # What a bridge was trained for counts as this much likelier than the rest. A short text says less, and leans more.

@@ -11,9 +11,9 @@ import regex
 
 from .languages import has_spaces
 from .layout import MARKUP, Layout
-from .normalising import on_one_line
 from .numbers import in_digits_of, respell
 from .quantities import checked_numbers, quantities_in
+from .sentences import on_one_line
 from .spans import Kind, Span
 
 SLOT = "\0"

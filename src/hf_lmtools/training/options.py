@@ -10,7 +10,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainingArguments
 
-from ..nn.precision import default_device
+from ..models.common.loading import default_device
 
 # Fields of `TrainingArguments` that a recipe could not honour, and what to do instead.
 NOT_IN_RECIPES = {

@@ -11,8 +11,7 @@ from transformers.utils import PushInProgress
 from ..hub.leaks import check_loadable_by_others
 from ..hub.publishing import prepare, publish
 from ..hub.release import check_visibility
-from ..nn.compiling import Compiling
-from ..nn.stack_room import with_stack_room
+from ..runtime.compiling import Compiling
 from .divergence import StopOnDivergence
 from .options import trainer_arguments
 from .run_folder import last_whole_checkpoint
@@ -40,11 +39,11 @@ class BaseTrainer(Trainer):
     """Trainer would upload its whole folder, whose pickled arguments hold local paths and any `hub_token`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.push_in_progress: PushInProgress | None = None
         super().__init__(*args, **kwargs)
         self.add_callback(StopOnDivergence)
         self.add_callback(_CurrentIntervals)
 
-    @with_stack_room
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """`True` resumes from the last checkpoint that is whole. The default is that of the training arguments."""
         if resume_from_checkpoint is None:
@@ -80,7 +79,11 @@ class BaseTrainer(Trainer):
         **options: Any,
     ) -> Any:
         """Saves the model, and uploads it with its processor and a card. `options` are as for `hf_lmtools.publish`."""
-        self.save_model(_internal_call=True)
+        pushes, self.args.push_to_hub = self.args.push_to_hub, False  # Or saving would call this again.
+        try:
+            self.save_model()
+        finally:
+            self.args.push_to_hub = pushes
         upload = self._start_upload(commit_message, token, revision, private, **options)
         return upload.result() if upload is not None and blocking else upload
 
@@ -104,7 +107,8 @@ class BaseTrainer(Trainer):
         repo_id = self.hub_model_id or args.hub_model_id or Path(args.output_dir).absolute().name
         options = {"processor": self.processing_class, "validation": self._current_scores(), **options}
         release = prepare(self.model, repo_id, token=token, state_dict=weights, **options)
-        self._finish_current_push()
+        if self.push_in_progress is not None:
+            self.push_in_progress.wait_until_done()
         private = args.hub_private_repo if private is None else private
         upload = HfApi().run_as_future(release.upload, token, private, revision or args.hub_revision, False, message)
         self.push_in_progress = PushInProgress([upload])

@@ -8,7 +8,7 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import DynamicCache
 
-from hf_lmtools.nn.ragged import pad_ids
+from hf_lmtools.models.common.padding import pad_ids
 from tests.models.lmtools.helpers import BLOCK, MASK, POSITIONS, make_model, random_ids
 from tests.tiny import no_cache_left_behind
 
@@ -48,7 +48,7 @@ def test_rows_that_end_leave_the_batch_and_the_text_is_the_stock_loops(positions
 @pytest.mark.parametrize(("objective", "settings"), [("causal", {}), ("block_diffusion", SUREST)])
 def test_a_cpus_shortcuts_change_no_token_and_leave_no_cache(monkeypatch, objective, settings):
     model, (ids, mask), outputs = make_model(objective, head="corrected"), pad_ids(PROMPTS, 0, left=True), []
-    monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("hf_lmtools.runtime.onednn.MIN_WEIGHTS", 0)
     for is_on in (False, True):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
         with no_cache_left_behind():

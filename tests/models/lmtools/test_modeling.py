@@ -11,9 +11,10 @@ from torch.testing import assert_close
 from transformers import DynamicCache
 
 from hf_lmtools import LMToolsForMaskedLM, LMToolsForSequenceClassification
-from hf_lmtools.models.lmtools.masks import dense_mask, locate, sparse_mask
-from hf_lmtools.models.lmtools.noising import diffusion_weights
-from hf_lmtools.nn.ragged import pad_ids
+from hf_lmtools.models.common.padding import pad_ids
+from hf_lmtools.models.lmtools.masks import dense_mask, locate
+from hf_lmtools.models.lmtools.modeling_lmtools import diffusion_weights
+from hf_lmtools.runtime.lmtools import sparse_mask
 from tests.models.lmtools.helpers import (
     BLOCK,
     HEADS,
@@ -38,7 +39,7 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 def test_logits_equal_the_plain_model(monkeypatch, objective, positions, head, attention):
     model, ids = make_model(objective, positions, head), random_ids(10)
     model.set_attn_implementation("eager" if attention == "eager" else "sdpa")
-    monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0 if attention == "fused" else 512)
+    monkeypatch.setattr("hf_lmtools.runtime.attention.MAX_MATMUL_LENGTH", 0 if attention == "fused" else 512)
     logits = model(ids[None]).logits[0]
     assert_close(logits[:, :MASK], plain_logits(model, ids)[:, :MASK], **CLOSE)
     assert (logits.double().softmax(-1)[:, MASK] == 0).all() == (objective != "causal")

@@ -1,5 +1,6 @@
 import pytest
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -55,3 +56,14 @@ def test_an_adapter_on_the_decoder_has_its_dropout_and_keeps_the_llms_states(sav
     layer = model.translator.model.decoder.layers[0]
     assert layer.fc1.lora_dropout["default"].training and not layer.training
     assert not model.eval().translator.model.decoder.layers[0].fc1.lora_dropout["default"].training
+
+
+def test_an_adapter_on_a_bridge_that_has_lost_a_weight_is_refused(backbones, tmp_path):
+    backbones.bridge()[0].save_pretrained(tmp_path / "bridge")
+    model = get_peft_model(AutoModel.from_pretrained(tmp_path / "bridge"), LoraConfig(target_modules=r"llm.*q_proj"))
+    model.save_pretrained(tmp_path / "adapter")
+    weights = load_file(tmp_path / "bridge/model.safetensors")
+    del weights["encoder_mapping.boundary"]
+    save_file(weights, tmp_path / "bridge/model.safetensors")
+    with pytest.raises(ValueError, match="do not fit its config"):
+        AutoModel.from_pretrained(tmp_path / "adapter")

@@ -5,8 +5,6 @@ import torch
 from torch.testing import assert_close
 from transformers import DynamicCache, GenerationConfig
 
-from hf_lmtools.models.xbridge.translators import Translator
-from hf_lmtools.nn.ragged import pad_ids
 from tests import reference
 from tests.tiny import FRENCH, GERMAN, LLMS, TRANSLATORS, batch_of, no_cache_left_behind
 
@@ -32,7 +30,7 @@ def early_end(model, processor):
 @pytest.mark.parametrize(
     "setup", [*({"llm": llm} for llm in LLMS), *({"translator": name} for name in TRANSLATORS[1:])], ids=str
 )
-def test_a_batch_gives_what_its_rows_give_alone(backbones, setup):
+def test_a_batch_gives_what_its_rows_give_alone(backbones, executor, setup):
     model, processor = backbones.bridge(**setup)
     settings = {"eos_token_id": early_end(model, processor), "decoder_kwargs": {}}
     together = generate(model, processor, languages=["fr", "de"], **settings)
@@ -55,7 +53,7 @@ def test_a_batch_gives_what_its_rows_give_alone(backbones, setup):
     ],
     ids=str,
 )
-def test_kept_states_equal_teacher_forced_ones(backbones, llm, settings):
+def test_kept_states_equal_teacher_forced_ones(backbones, executor, llm, settings):
     model, processor = backbones.bridge(llm=llm)
     output = generate(model, processor, eos_token_id=early_end(model, processor), **settings)
     texts = [text for text in TEXTS for _ in range(settings.get("num_return_sequences", 1))]
@@ -68,15 +66,15 @@ def test_kept_states_equal_teacher_forced_ones(backbones, llm, settings):
 @pytest.mark.parametrize("setup", [{}, {"llm": "gpt2"}, {"translator": "mbart"}, {"translator": "t5"}], ids=str)
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
 def test_a_cpus_shortcuts_change_no_token(backbones, monkeypatch, setup, settings):
-    """Blocked weights, prompts read in groups, and attention as an embedding bag."""
+    """These are blocked weights, and prompts that are prefilled in groups."""
     model, processor = backbones.bridge(**setup)
     model.add_llm_lora(r=2, init_lora_weights=False, target_modules=r".*(q_proj|c_fc)")
     settings, outputs = settings | {"eos_token_id": early_end(model, processor)}, []
     for is_on in (False, True):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_on)
-        monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
-        monkeypatch.setattr("hf_lmtools.models.xbridge.packing.MIN_GROUP_OVER_SHARED", 0)
-        monkeypatch.setattr("hf_lmtools.models.xbridge.packing.CPU_GROUP_TOKENS", 1 if is_on else 10**4)
+        monkeypatch.setattr("hf_lmtools.runtime.onednn.MIN_WEIGHTS", 0)
+        monkeypatch.setattr("hf_lmtools.runtime.xbridge_decoding.MIN_GROUP_OVER_SHARED", 0)
+        monkeypatch.setattr("hf_lmtools.runtime.xbridge_decoding.CPU_GROUP_TOKENS", 1 if is_on else 10**4)
         torch.manual_seed(0)
         outputs.append(dict(generate(model, processor, languages=["fr", "de"], **settings)))
     assert_close(*outputs, atol=1e-4, rtol=1e-4)
@@ -171,7 +169,7 @@ def test_rows_that_have_ended_leave_the_batch(backbones):
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 5.0}, {"do_sample": True, "top_k": 5}], ids=str)
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_packed_decoding_equals_the_stock_loop(backbones, monkeypatch, llm, settings, is_fused):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.matmuls_are_faster", lambda key: not is_fused)
+    monkeypatch.setattr("hf_lmtools.runtime.attention.MIN_MATMUL_TOKENS", 10**6 * is_fused)
     model, processor = backbones.bridge(llm=llm)
     outputs = []
     for attention in ("packed_sdpa", "sdpa"):
@@ -185,12 +183,9 @@ def test_packed_decoding_equals_the_stock_loop(backbones, monkeypatch, llm, sett
 def test_plain_translation_equals_the_stock_loop(backbones, translator):
     model, processor = backbones.bridge(translator)
     vocabulary = processor.translator_vocabulary
-    inputs = (
-        *pad_ids(vocabulary.sources(GERMAN, ["de"] * 8), vocabulary.pad_id),
-        *vocabulary.padded_markers(["fr"] * 8),
-    )
-    stock = Translator(model.translator).translate(*inputs, return_dict_in_generate=True).sequences
-    assert torch.equal(Translator(model.translator).translate(*inputs), stock)
+    inputs = vocabulary.translation_inputs(GERMAN, ["de"] * 8, ["fr"] * 8)
+    stock = model.translate(**inputs, return_dict_in_generate=True).sequences
+    assert torch.equal(model.translate(**inputs), stock)
     assert len({int((row != vocabulary.pad_id).sum()) for row in stock}) > 1
 
 

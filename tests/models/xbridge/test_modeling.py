@@ -5,7 +5,6 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from hf_lmtools import XBridgeConfig, XBridgeForConditionalGeneration
-from hf_lmtools.models.xbridge import llm as llm_module
 from tests import reference
 from tests.tiny import ENGLISH, FRENCH, GERMAN, LLMS, ROWS, TRANSLATORS, batch_of, gradients
 
@@ -29,7 +28,7 @@ def assert_matches_reference(model, batch, stage):
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
-def test_losses_and_gradients_equal_the_reference_in_every_stage(backbones, setup):
+def test_losses_and_gradients_equal_the_reference_in_every_stage(backbones, executor, setup):
     model, processor = backbones.bridge(**setup)
     for stage in (1, 2, 3):
         assert_matches_reference(model.set_stage(stage).train(), batch_of(processor, ROWS[:4]), stage)
@@ -51,9 +50,9 @@ def test_a_bridge_without_a_decoder_has_only_the_english_loss(backbones, setup):
 
 
 def test_an_llm_whose_head_we_do_not_know_keeps_its_own(backbones, monkeypatch):
-    monkeypatch.setattr(llm_module, "_logits", lambda llm, hidden: llm.lm_head(hidden))
+    monkeypatch.setattr("hf_lmtools.runtime.heads.head_of", lambda llm: llm.lm_head)
     model, processor = backbones.bridge(llm="granite")
-    assert not model.llm_runner.head_is_separable
+    assert not model.executor.head_is_separable
     assert_matches_reference(model, batch_of(processor), 1)
 
 
@@ -64,22 +63,22 @@ def test_an_unfrozen_llm_gets_the_reference_gradient(backbones):
 
 
 def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", 10**4)
-    monkeypatch.setattr("hf_lmtools.nn.attention.MAX_MATMUL_LENGTH", 0)
+    monkeypatch.setattr("hf_lmtools.runtime.packing.MIN_ROW_LENGTH", 10**4)
+    monkeypatch.setattr("hf_lmtools.runtime.attention.MAX_MATMUL_LENGTH", 0)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 
 
 @pytest.mark.parametrize("length", [10**4, 0], ids=["all rows at once", "row by row"])
 def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, length):
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", length)
-    monkeypatch.setattr("hf_lmtools.nn.row_attention.TILE_LENGTH", 4)
+    monkeypatch.setattr("hf_lmtools.runtime.packing.MIN_ROW_LENGTH", length)
+    monkeypatch.setattr("hf_lmtools.runtime.row_attention.TILE_LENGTH", 4)
     model, processor = backbones.bridge()
     assert_matches_reference(model, batch_of(processor), 1)
 
 
 def test_compiled_layers_give_the_same_losses_and_text_from_graphs_that_fit_all_sizes(backbones, monkeypatch):
-    monkeypatch.setattr("hf_lmtools.nn.blocked_weights.MIN_WEIGHTS", 0)
+    monkeypatch.setattr("hf_lmtools.runtime.onednn.MIN_WEIGHTS", 0)
     model, processor = backbones.bridge()
     inputs = processor(GERMAN[:3], "de", "fr")
     expected, model.compiling.enabled = model.generate(**inputs, max_new_tokens=20), True
@@ -121,10 +120,10 @@ def test_the_llm_sees_no_padding_and_the_head_only_labelled_positions(backbones,
     body, head = record_inputs(mlp), record_inputs(model.llm.lm_head)
     model(**batch)
     labelled = int((batch["shift_labels"] != -100).sum())
-    shared = int((batch["prompt_ids"][0][batch["prompt_attention_mask"][0] == 1] < 0).nonzero()[0])
+    shared = int(batch["prompt_token_types"][0][batch["prompt_attention_mask"][0] == 1].nonzero()[0])
     tokens = int(batch["prompt_attention_mask"].sum()) + labelled - len(ROWS)
     assert body == [(1, tokens - shared * (len(ROWS) - 1))]
-    assert head == [(labelled,)]
+    assert head == [(1, labelled)]
 
 
 def test_stage_3_runs_neither_the_last_layer_nor_the_head_nor_backward_through_the_llm(backbones):
@@ -170,7 +169,7 @@ def test_a_live_llm_stays_causal(backbones, llm_name):
 def test_mistakes_name_their_remedy(backbones):
     model, processor = backbones.bridge()
     with pytest.raises(ValueError, match="english="):
-        model(**processor(GERMAN, "de", "fr"))
+        model.train()(**processor(GERMAN, "de", "fr"))
     with pytest.raises(ValueError, match=r"text_target=.*set_stage\(2\)"):
         model(**processor(GERMAN, "de", english=ENGLISH))
     with pytest.raises(ValueError, match="1, 2 or 3"):

@@ -34,15 +34,17 @@ def test_sources_are_framed_as_their_own_tokenizer_frames_them(backbones, transl
 def test_the_prompt_is_the_chat_template_with_a_slot_for_each_state_and_the_boundary(backbones):
     processor = make(backbones)
     inputs = processor(TEXT, "de", english="A dog.", task="answer")
-    ids = inputs.prompt_ids[0]
-    assert (ids < 0).sum() == inputs.input_ids.shape[1] + 1
-    assert processor.tokenizer.decode(ids[ids >= 0]).endswith(f"user\n\n{TEXT}<|im_end|>\n<|im_start|>assistant\n")
+    ids, is_slot = inputs.prompt_ids[0], inputs.prompt_token_types[0] == 1
+    assert is_slot.sum() == inputs.input_ids.shape[1] + 1
+    assert processor.tokenizer.decode(ids[~is_slot]).endswith(f"user\n\n{TEXT}<|im_end|>\n<|im_start|>assistant\n")
     assert processor.tokenizer.decode(inputs.labels[0]) == "A dog.<|im_end|>"
 
 
 def test_the_papers_prompt_is_bos_and_the_mapped_text(backbones):
     inputs = make(backbones, llm="gpt2")(TEXT, "de")
-    assert inputs.prompt_ids[0].tolist() == [0] + [-1] * (inputs.input_ids.shape[1] + 1)
+    assert inputs.prompt_ids[0, 0] == 0 and inputs.prompt_token_types[0].tolist() == [0] + [1] * (
+        inputs.input_ids.shape[1] + 1
+    )
 
 
 def test_a_template_without_a_system_role_gets_the_instruction_from_the_user(backbones):

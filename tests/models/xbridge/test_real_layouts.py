@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from hf_lmtools import XBridgeForConditionalGeneration as Bridge
 from hf_lmtools import XBridgeProcessor, log_likelihood
-from hf_lmtools.models.xbridge import attention
-from hf_lmtools.models.xbridge.packing import SOURCE_SLOT
+from hf_lmtools.models.xbridge.generation_xbridge import Prompt
+from hf_lmtools.runtime import packing
 from tests import tiny
 from tests.pipelines.helpers import pipeline_of
 from tests.tiny import GERMAN, GQA, batch_of, gradients
@@ -81,8 +81,9 @@ def test_per_layer_inputs_are_the_tokens_own_and_the_pads_for_mapped_text(backbo
     model, processor = build(backbones, tmp_path)
     batch = processor(GERMAN[0], "de", english="A dog runs.")
     ids = torch.cat([batch["prompt_ids"], batch["labels"][:, :-1]], dim=1)
-    per_layer = model.llm.model.get_per_layer_inputs(ids.masked_fill(ids == SOURCE_SLOT, 0), None)
-    embeds = model.embed(ids, batch["input_ids"], batch["attention_mask"])
+    types = torch.nn.functional.pad(batch["prompt_token_types"], (0, batch["labels"].shape[1] - 1))
+    per_layer = model.llm.model.get_per_layer_inputs(ids.masked_fill(types == 1, 0), None)
+    embeds = model.embed(Prompt(ids, ids >= 0, types, batch["input_ids"], batch["attention_mask"], None)).embeds
     logits = model.llm(inputs_embeds=embeds, per_layer_inputs=per_layer).logits[0, -batch["labels"].shape[1] :]
     assert_close(model.set_stage(2)(**batch).loss, torch.nn.functional.cross_entropy(logits, batch["labels"][0]))
 
@@ -99,7 +100,7 @@ def test_an_llm_that_takes_only_its_own_embeddings_is_refused_when_the_bridge_is
     backbones, tmp_path, monkeypatch
 ):
     multimodal("gemma4 with per-layer inputs", tmp_path)
-    monkeypatch.setattr("hf_lmtools.models.xbridge.llm.has_per_layer_inputs", lambda llm: False)
+    monkeypatch.setattr("hf_lmtools.models.xbridge.executor.has_per_layer_inputs", lambda llm: False)
     with pytest.raises(ValueError, match="cannot generate from `inputs_embeds`"):
         build(backbones, tmp_path)
 
@@ -231,11 +232,11 @@ def test_madlads_unknown_character_is_unknown_and_not_an_end_token(backbones, tm
 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_flash_attention_is_used_only_where_torch_was_built_with_it(monkeypatch, has_kernel):
-    monkeypatch.setattr(attention, "HAS_FLASH_KERNEL", has_kernel)
+    monkeypatch.setattr(packing, "HAS_FLASH_KERNEL", has_kernel)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     states = torch.zeros(1, 1, 2, 8, dtype=torch.bfloat16)
-    assert attention._has_flash_kernel(states, states) == has_kernel
+    assert packing._has_flash_kernel(states, states) == has_kernel
 
 
 def test_the_processors_options_take_effect_or_are_refused(backbones):

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 from hf_lmtools import XBridgeProcessor, count_loss_items
-from hf_lmtools.models.xbridge.segments import token_range
+from hf_lmtools.models.xbridge.generation_xbridge import Prompt
+from hf_lmtools.models.xbridge.vocabularies import token_range
 from tests import reference
 from tests.tiny import ENGLISH, FRENCH, GERMAN, ROWS, batch_of, gradients, weights
 
@@ -30,7 +31,7 @@ CHAT = [
 def test_each_sentence_is_encoded_as_if_alone(backbones, options):
     model, processor = backbones.bridge(**options)
     inputs = processor([LONG["source"], GERMAN[1]], "de")
-    states = model.encode(inputs.input_ids, inputs.attention_mask)[inputs.attention_mask > 0]
+    states = model.encode(inputs.input_ids, inputs.attention_mask, inputs.sentence_ids)[inputs.attention_mask == 1]
     alone = (processor(GERMAN[index], "de") for index in (0, 4, 7, 1))
     expected = torch.cat([model.encode(each.input_ids, each.attention_mask)[0] for each in alone])
     assert_close(states, expected, atol=1e-5, rtol=1e-4)
@@ -54,7 +55,7 @@ def test_losses_over_segments_equal_the_reference(backbones, translator):
 def test_the_papers_processor_takes_whole_texts(backbones):
     processor = XBridgeProcessor.from_backbones(backbones["nllb"], backbones["llama"], split_sentences=False)
     batch = batch_of(processor, [LONG])
-    assert batch["attention_mask"].max() == 1 and "segment_spans" not in batch
+    assert batch["sentence_ids"].max() == 1 and "segment_spans" not in batch
     with pytest.raises(ValueError, match=r"too long.*the limit is 96\. Split it"):
         processor(GERMAN[0] * 9, "de")
 
@@ -69,7 +70,7 @@ def test_a_lora_changes_only_the_mappings_route_and_is_saved_without_the_llm(bac
     adapted = model(**batch).llm_loss
     assert adapted < plain and len(model.state_dict()) == size + 2 * 7 * 3
     assert_close(weights(model.llm), before, atol=0, rtol=0)
-    assert model.llm_for(None) is model.llm
+    assert model.llm_for(Prompt.pop_from(dict(processor.for_bare_llm(["Hi"], ["en"], ["en"], "answer")))) is model.llm
     assert not any(weight.requires_grad for weight in model.set_stage(3).llm_lora.parameters())
 
     model.set_stage(1).save_pretrained(tmp_path)
@@ -77,8 +78,8 @@ def test_a_lora_changes_only_the_mappings_route_and_is_saved_without_the_llm(bac
     assert not loaded.config.backbones["llm"]["bundled"]
     assert_close(loaded(**batch).llm_loss, adapted, atol=0, rtol=0)
     output = loaded.generate(**batch, max_new_tokens=4, return_dict_in_generate=True)
-    prompt = [batch[name] for name in ("input_ids", "attention_mask", "prompt_ids", "prompt_attention_mask")]
-    forced = model.read(*prompt, output.english_sequences, output.english_mask)[0]
+    answers = output.english_sequences.masked_fill(~output.english_mask, -100)
+    forced = model.answer_states(**dict(batch) | {"labels": answers, "shift_labels": answers})
     assert_close(output.llm_states[output.english_mask], forced, atol=1e-3, rtol=1e-3)
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog
 from torch.nn import functional as F
 
-from hf_lmtools.models.xbridge.transport import transport_cost
+from hf_lmtools.models.xbridge.modeling_xbridge import transport_cost
 
 
 def optimal_cost(cost, source_mass, target_mass=None):

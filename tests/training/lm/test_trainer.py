@@ -56,13 +56,18 @@ def test_fsdp2_takes_muons_one_process_steps_resumes_and_saves_ordinary_models(t
         assert sharded.lm_head.weight is sharded.model.embed_tokens.weight
 
 
-def test_a_recomputed_layer_has_the_same_choice_of_kernels():
+def test_a_recomputed_layer_has_the_same_choice_of_kernels(monkeypatch):
     model, choices = make_model().train(), []
     model.activation_checkpointing_enable()
-    attention = model.model.layers[0].attention
-    attention.register_forward_pre_hook(lambda *_: choices.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def record(*args, **kwargs):
+        choices.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
     model(random_ids(2, 7), labels=random_ids(2, 7)).loss.backward()
-    assert choices == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+    assert choices == [False] * 4 and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_the_ddp_config_launches_several_gpus():
@@ -151,10 +156,9 @@ def test_an_overflowed_fp16_step_is_skipped():
 
 @pytest.mark.parametrize(("break_even", "expected"), [(1.0, True), (1e30, False)])
 def test_a_runs_size_decides_from_its_first_step_whether_it_is_compiled(tmp_path, monkeypatch, break_even, expected):
-    monkeypatch.setattr("hf_lmtools.nn.compiling.CPU_BREAK_EVEN_FLOPS_A_THREAD", break_even)
-    monkeypatch.setattr("hf_lmtools.nn.compiling.can_compile", lambda device: True)
+    monkeypatch.setattr("hf_lmtools.runtime.compiling.CPU_BREAK_EVEN_FLOPS_PER_THREAD", break_even)
     model = make_model("causal")
     model.model.compiling.add_work(0 if expected else 1e40)
     with torch.compiler.set_stance("force_eager"):
         LMTrainer(model, LMTrainingArguments(tmp_path, **BRIEF | {"max_steps": 1}), train_dataset=ROWS).train()
-    assert model.model.ran_compiled == expected and model.model.compiling.expected_flops is None
+    assert model.model.executor.ran_compiled == expected and model.model.compiling.expected_flops is None

@@ -1,7 +1,8 @@
 import pytest
 
 from hf_lmtools import Corpus, TranslationRows, choose_routes
-from hf_lmtools.metrics.translation import translation_scores
+from hf_lmtools.evaluation import scoring
+from hf_lmtools.metrics.translation import chrf
 from hf_lmtools.training.xbridge import routes
 
 SIDES = {language: [f"{language} sentence number {n} of many" for n in range(40)] for language in ("en", "de", "fr")}
@@ -18,16 +19,19 @@ FOREIGN = {language: SIDES[language] for language in ("de", "fr")}
     ids=["a clear lead", "a lead that may be luck", "a language that the LLM knows"],
 )
 def test_each_side_of_each_language_gets_its_best_route(backbones, monkeypatch, right, inputs, outputs):
-    def answer_texts(model, processor, texts, src_lang, tgt_lang, route, **options):
+    def answer_texts(model, processor, texts, src_lang, tgt_langs, route, **options):
         """The cascade gets ten sentences right, and the others as many as `right` says."""
-        target = tgt_lang[:2]
+        target = tgt_langs[0][:2]
         count = right.get(
             f"{src_lang[0]} {route}" if target == "en" else f"{route} {target}", 10 * ("cascade" in route)
         )
         numbers = [int(text.split()[3]) for text in texts]
-        return [[{"generated_text": SIDES[target][number] if number < count else "?"}] for number in numbers]
+        return [
+            [{"generated_text": SIDES[target][number] if number < count else "?", "truncated": False}]
+            for number in numbers
+        ]
 
-    monkeypatch.setattr(routes, "answer_texts", answer_texts)
+    monkeypatch.setattr(scoring, "answer_texts", answer_texts)
     model, processor = backbones.bridge()
     scores = choose_routes(model, processor, TranslationRows(Corpus(SIDES["en"], FOREIGN, FOREIGN)))
     expected = {"input": inputs, "output": outputs}
@@ -40,4 +44,4 @@ def test_each_side_of_each_language_gets_its_best_route(backbones, monkeypatch, 
 def test_chrf_is_the_same_score_in_the_choice_of_routes_as_in_validation():
     outputs, references = ["A dog is running."], ["A dog runs."]
     plain, plus_plus = (routes.METRICS[name](outputs, references, "en").value for name in ("chrf", "chrf++"))
-    assert plain == translation_scores(outputs, references)["chrf"] != plus_plus
+    assert plain == chrf(outputs, references, "en").value != plus_plus

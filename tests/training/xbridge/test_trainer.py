@@ -9,7 +9,6 @@ from transformers import AutoModel, Seq2SeqTrainer, Seq2SeqTrainingArguments, Tr
 
 from examples import accelerate_xbridge
 from hf_lmtools import Corpus, XBridgeCollator, XBridgeTrainer, complete_corpus
-from hf_lmtools.models.xbridge.plain_translation import translate_plainly
 from hf_lmtools.training.xbridge import trainer as trainer_module
 from tests import reference
 from tests.tiny import ENGLISH, GERMAN, ROWS, batch_of, trained, weights, write_corpus
@@ -41,10 +40,9 @@ def test_a_step_is_the_reference_step_however_it_is_split(backbones, tmp_path, s
 def test_a_long_run_is_compiled_from_its_first_step_and_takes_the_same_one(
     backbones, tmp_path, monkeypatch, activation_checkpointing
 ):
-    monkeypatch.setattr("hf_lmtools.nn.compiling.CPU_BREAK_EVEN_FLOPS_A_THREAD", 1.0)
-    monkeypatch.setattr("hf_lmtools.nn.compiling.Compiling.add_work", lambda *arguments: None)
-    monkeypatch.setattr("hf_lmtools.models.xbridge.attention.MIN_ROW_LENGTH", 0)
-    monkeypatch.setattr("hf_lmtools.nn.compiling.can_compile", lambda device: True)
+    monkeypatch.setattr("hf_lmtools.runtime.compiling.CPU_BREAK_EVEN_FLOPS_PER_THREAD", 1.0)
+    monkeypatch.setattr("hf_lmtools.runtime.compiling.Compiling.add_work", lambda *arguments: None)
+    monkeypatch.setattr("hf_lmtools.runtime.packing.MIN_ROW_LENGTH", 0)
     (model, processor), counter = backbones.bridge(), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=counter):
@@ -77,9 +75,9 @@ def test_only_the_stages_parts_change_and_the_translator_stays_intact(backbones,
     model, processor = backbones.bridge(translator)
 
     def translate():
-        return translate_plainly(
-            model.translator, processor.translator_vocabulary, GERMAN, "de", "fr", max_new_tokens=9
-        )
+        return model.translate(
+            **processor.translator_vocabulary.translation_inputs(GERMAN, ["de"] * 8, ["fr"] * 8), max_new_tokens=9
+        ).tolist()
 
     before, translations = weights(model), translate()
     make_trainer(model, processor, tmp_path, stage=stage, optim="adamw_torch", weight_decay=0.1, max_steps=2).train()

@@ -11,9 +11,10 @@ import transformers
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
+from ..common.loading import find_file
 from .conventions import CONFIG_FIELD, Conventions, Stated
 from .families import FAMILIES, Family, Fields, check_is_scorable, check_required
-from .stored_weights import StoredWeights, optional_file
+from .stored_weights import StoredWeights
 
 
 def config_fields(source: str | Path) -> Fields:
@@ -50,7 +51,7 @@ class ForeignCheckpoint:
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """`None` if the checkpoint neither holds nor implies one."""
-        if not optional_file(self.source, TOKENIZER_CONFIG_FILE):
+        if not find_file(self.source, TOKENIZER_CONFIG_FILE):
             return self._usual_tokenizer and AutoTokenizer.from_pretrained(self._usual_tokenizer)
         # An empty config keeps Transformers from asking for the checkpoint's own config class.
         options = {"tokenizer_type": self.family.tokenizer_type, "config": PreTrainedConfig()}

@@ -11,9 +11,10 @@ from transformers import PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from ..common.loading import find_file
 from . import dit, llada
 from .conventions import BLOCK, FULL, Conventions
-from .stored_weights import StoredWeights, optional_file, renamed
+from .stored_weights import StoredWeights, renamed
 
 Fields: TypeAlias = dict[str, Any]
 """What a config.json holds."""
@@ -39,7 +40,7 @@ def by_name(
 
 def has_dllm_chat(source: str, fields: Fields) -> bool:
     """Only the chat template tells dllm's ModernBERT from any other."""
-    template = optional_file(source, CHAT_TEMPLATE_FILE)
+    template = find_file(source, CHAT_TEMPLATE_FILE)
     return template is not None and DLLM_ANSWER_MARK.encode() in Path(template).read_bytes()
 
 

@@ -6,15 +6,12 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from ..common.loading import find_file
+
 REMEDY = "Check that the files are whole, and that config.json belongs to them."
-
-
-def optional_file(source: str, name: str) -> str | None:
-    """The path of a file in a folder or on the Hub, if it is there."""
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
 
 
 class StoredWeights:
@@ -22,9 +19,9 @@ class StoredWeights:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        if single := optional_file(source, SAFE_WEIGHTS_NAME):
+        if single := find_file(source, SAFE_WEIGHTS_NAME):
             shards = [single]
-        elif index := optional_file(source, SAFE_WEIGHTS_INDEX_NAME):
+        elif index := find_file(source, SAFE_WEIGHTS_INDEX_NAME):
             shards, _ = get_checkpoint_shard_files(source, index)
         else:
             raise OSError(

@@ -1,13 +1,13 @@
 """The one backbone under every head and objective."""
 
+import functools
 import math
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn import functional as F
 from transformers import Cache, DynamicCache
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -15,22 +15,45 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from ...nn.adapters import Adaptable
-from ...nn.attention import additive_mask, attention_for_any_shape
-from ...nn.compiling import Compiling, compiled
-from ...nn.hub_ready import HubReady
-from ...nn.placement import runs_plainly
-from ...nn.recomputing import on_same_kernel
-from ...nn.replay import is_capturing
-from .canvas import on_the_canvas
+from ..common.mixins import Adaptable, HubReady
 from .configuration_lmtools import LMToolsConfig
+from .executor import LMToolsExecutor
 from .heads import Head
-from .layers import Attention, AttentionInputs, LMToolsLayer
-from .masks import CLEAN, Places, dense_mask, locate, locate_keys, sparse_mask
-from .positions import check_learned_positions, rotary_factors, sinusoidal_positions
+from .layers import Attention, LMToolsLayer, check_learned_positions, rotary_factors, sinusoidal_positions
+from .masks import AttentionPattern, Places, cached_length, locate
+
+
+def on_the_canvas(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the backbone read a shorter text as the start of a canvas whose rest is still masked.
+
+    A caller that says where its tokens stand, as the loss and the sampler do, gets exactly what it passes.
+    """
+
+    @functools.wraps(forward)
+    def fill(
+        self: Any, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_placed = any(each is not None for each in (*args, *map(kwargs.get, ("position_ids", "cache", "places"))))
+        size = self.config.canvas_length if self.config.objective == "block_diffusion" else None
+        if not size or input_ids is None or is_placed or (attention_mask is not None and attention_mask.ndim != 2):
+            return forward(self, input_ids, attention_mask, *args, **kwargs)
+        is_real, length = torch.ones_like(input_ids) if attention_mask is None else attention_mask, input_ids.shape[1]
+        missing = size - is_real.sum(1, keepdim=True)
+        if (most := int(missing.max())) <= 0:
+            return forward(self, input_ids, attention_mask, *args, **kwargs)
+        is_added = torch.arange(most, device=input_ids.device) < missing
+        ids, mask = F.pad(input_ids, (0, most), value=self.config.mask_token_id), torch.cat([is_real, is_added], dim=1)
+        wants_tuple = kwargs.pop("return_dict", None) is False
+        output = forward(self, ids, mask, *args, **kwargs, return_dict=True)
+        output.last_hidden_state = output.last_hidden_state[:, :length]
+        if output.hidden_states:
+            output.hidden_states = tuple(each if each is None else each[:, :length] for each in output.hidden_states)
+        return output.to_tuple() if wants_tuple else output
+
+    return fill
+
 
 FINAL_GAIN = 0.5
-MIN_FLEX_HEAD_WIDTH = 16
 
 # Under its old name, a caller's cache would vanish into `**kwargs`.
 accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -60,11 +83,6 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
         """Trainer calls this at every step while the GPU waits, and looking is quicker than setting."""
         return super().train(mode) if any(part.training != mode for part in self.modules()) else self
 
-    def _set_gradient_checkpointing(
-        self, enable: bool = True, gradient_checkpointing_func: Any = checkpoint, **options: Any
-    ) -> None:
-        super()._set_gradient_checkpointing(enable, partial(on_same_kernel, gradient_checkpointing_func), **options)
-
     def _init_weights(self, module: nn.Module) -> None:
         """Tables have rows of length 1: scaled by `sqrt(hidden_size)`, they are as strong as the sinusoids."""
         width = self.config.hidden_size
@@ -85,6 +103,8 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
 class LMToolsModel(LMToolsPreTrainedModel):
     """Embeddings, layers and a final norm, with the attention pattern of `config.objective`; causal if it has none."""
 
+    make_executor: Callable[[], LMToolsExecutor] = LMToolsExecutor
+    """Importing the package replaces this with the fast executor of `hf_lmtools.runtime`."""
     _keys_to_ignore_on_load_unexpected = [r"^lm_head\.", r"^score\."]
 
     def __init__(self, config: LMToolsConfig) -> None:
@@ -98,7 +118,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         self.layers = nn.ModuleList(LMToolsLayer(config, index) for index in range(config.num_hidden_layers))
         self.norm = FinalNorm(config.hidden_size, bias=False)
         self.gradient_checkpointing = False
-        self.compiling, self.ran_compiled = Compiling(), False
+        self.executor = type(self).make_executor()
         self.post_init()
 
     @on_the_canvas
@@ -132,41 +152,27 @@ class LMToolsModel(LMToolsPreTrainedModel):
         is_one_document = attention_mask is None and position_ids is None
         places = places or self.locate(embeds, attention_mask, position_ids, cache)
 
-        trains = self.training and cache is None
-        self.compiling.add_work(self.training_flops(places.position.numel()) / (1 if trains else 3))
-        self.ran_compiled = trains and self.compiling.is_on(embeds.device)
         hidden = self.dropout(self._add_positions(embeds, places.position))
         rotation = None
         if self.config.position_embedding_type == "rotary":
             rotation = rotary_factors(places.position, self.config.head_width, hidden.dtype)
-        shared = AttentionInputs(*self._mask(hidden, places, attention_mask, cache, is_one_document), rotation)
-
-        run = compiled(_call_layer) if self.ran_compiled else _call_layer
-        caches = [cache] * len(self.layers)
-        if self._infers_compiled(hidden, cache):
-            # Given its own part of the cache, a layer has no use for its number, and one graph serves all.
-            run, caches = compiled(_infer, dynamic=True), caches if cache is None else cache.layers
-        with nullcontext() if self.ran_compiled or torch.compiler.is_compiling() else attention_for_any_shape():
-            for layer, its_cache in zip(self.layers, caches, strict=True):
-                hidden = run(layer, hidden, shared, its_cache)
+        pattern = AttentionPattern(places, self.config.attention_block_size, attention_mask, cache, is_one_document)
+        hidden = self.executor.run_layers(self, hidden, pattern, rotation)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden).to(hidden.dtype), cache=cache)
 
     def locate(
         self, tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None = None
     ) -> Places:
         """Where the tokens stand. Refuses a position that the model has not learned."""
-        places = locate(tokens, attention_mask, position_ids, _cached_length(cache))
-        if self.config.position_embedding_type == "learned":
+        places = locate(tokens, attention_mask, position_ids, cached_length(cache))
+        if self.config.position_embedding_type == "learned" and not torch.compiler.is_compiling():
             check_learned_positions(int(places.position.max()) + 1, self.config.max_position_embeddings)
         return places
 
-    def _infers_compiled(self, hidden: Tensor, cache: Cache | None) -> bool:
-        """Not over a cache that grows, which would have to be traced too."""
-        is_plain_inference = not (self.training or torch.is_grad_enabled() or is_capturing(hidden))
-        if not (is_plain_inference and self.compiling.is_on_for_inference(hidden.device)):
-            return False
-        is_fixed = cache is None or {getattr(layer, "is_fixed", False) for layer in cache.layers} == {True}
-        return is_fixed and runs_plainly(self)
+    @property
+    def compiling(self) -> Any:
+        """Set its `enabled` to overrule when the package's runtime compiles the layers."""
+        return self.executor.compiling  # type: ignore[attr-defined]
 
     def training_flops(self, tokens: int) -> float:
         """Of the matrix products in a forward and a backward pass, the head's included and attention's not."""
@@ -190,40 +196,3 @@ class LMToolsModel(LMToolsPreTrainedModel):
             start = sinusoidal_positions(positions.new_zeros(()), config.hidden_size, hidden.dtype)
             hidden = hidden + start * (positions == 0)[..., None]
         return hidden.to(dtype)
-
-    def _mask(
-        self, hidden: Tensor, places: Places, given: Tensor | None, cache: Cache | None, is_one_document: bool
-    ) -> tuple[Any, bool]:
-        """The cheapest form of the pattern: a mask, and whether its absence means causal."""
-        if given is not None and given.ndim == 4:
-            return additive_mask(given, hidden.dtype), False
-        block_size, length = self.config.attention_block_size, hidden.shape[1]
-        slots = length if cache is None else cache.get_mask_sizes(length, 0)[0]
-        if slots != length:
-            keys = locate_keys(places, given, _cached_length(cache), slots)
-            return additive_mask(dense_mask(places, keys, block_size), hidden.dtype), False
-        has_flex = self.ran_compiled and hidden.is_cuda and self.config.head_width >= MIN_FLEX_HEAD_WIDTH
-        # Looking at the rows waits for the GPU, which costs more than FlexAttention does.
-        if block_size in (1, None) and (is_one_document or (not has_flex and _is_one_document(places))):
-            return None, block_size == 1
-        if has_flex:
-            return sparse_mask(places, block_size), False
-        return additive_mask(dense_mask(places, places, block_size), hidden.dtype), False
-
-
-def _call_layer(layer: nn.Module, hidden: Tensor, shared: AttentionInputs, cache: Cache | None) -> Tensor:
-    """Compiled, one graph of this serves every layer, so a deep model compiles as fast as a shallow one."""
-    return layer(hidden, shared, cache=cache)
-
-
-def _infer(layer: nn.Module, hidden: Tensor, shared: AttentionInputs, cache: Any) -> Tensor:
-    """A function of its own, so that its graphs do not use up those that training may have."""
-    return layer(hidden, shared, cache=cache)
-
-
-def _cached_length(cache: Cache | None) -> Tensor | int:
-    return 0 if cache is None else cache.get_seq_length()
-
-
-def _is_one_document(places: Places) -> bool:
-    return bool(((places.document == places.document[:, :1]) & (places.copy == CLEAN)).all())

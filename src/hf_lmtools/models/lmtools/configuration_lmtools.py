@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any, Self
 
-from ...nn.hub_ready import FORMAT_VERSION, HubReadyConfig, check_format
+from ..common.mixins import FORMAT_VERSION, HubReadyConfig, check_format
 
 POSITION_TYPES = ("sinusoidal", "learned", "rotary")
 TOKEN_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "mask_token_id")

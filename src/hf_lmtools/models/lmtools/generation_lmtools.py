@@ -1,15 +1,11 @@
 """Sampling from a block diffusion model: block by block over a cache, and within a block step by step."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
-from ...nn.blocked_weights import with_blocked_weights
-from ...nn.stack_room import with_stack_room
-from .decoding import BlockReader
 
 ORDERS = ("random", "confidence")
 
@@ -84,7 +80,6 @@ class BlockSampling:
     model: Any
     lm_head: Any
 
-    @with_stack_room
     @torch.no_grad()
     def generate(
         self,
@@ -170,8 +165,7 @@ class BlockSampling:
     def _fill(self, canvas: Canvas, unmasking: Unmasking, ends: Tensor, use_cache: bool) -> None:
         width = canvas.ids.shape[1]
         size = self.config.block_size or max(width, 1)
-        model = with_blocked_weights(cast(Any, self))
-        reader = BlockReader(model.model, canvas.ids, canvas.is_real, size, use_cache)
+        reader = self.model.executor.block_reader(self, canvas.ids, canvas.is_real, size, use_cache)
         for start in range(0, width, size):
             stop = start + size
             block = canvas.ids[:, start:stop]
@@ -179,5 +173,5 @@ class BlockSampling:
             hidden = (block == self.config.mask_token_id) & canvas.is_real[:, start:stop] & ~has_ended
             schedule = unmasking.schedule(hidden).where(hidden, -1)
             for step in schedule[hidden].unique().tolist():
-                places, tokens = unmasking.reveal(model.lm_head, reader.states(start), hidden, schedule == step)
+                places, tokens = unmasking.reveal(reader.model.lm_head, reader.states(start), hidden, schedule == step)
                 block[places], hidden = tokens, hidden & ~places

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...nn.blocked_weights import BlockableLinear
 from .configuration_lmtools import LMToolsConfig
 
 BARRED_LOGIT = -1e4
 """Gives a probability of exactly 0, and unlike minus infinity survives subtraction and fp16."""
-ALIGNED_VOCABULARY = 64
 
 
-class Head(BlockableLinear):
+class Head(nn.Linear):
     """`logit_i = (weight + correction_up @ correction_down)_i . h`. Tying makes `weight` the embedding table.
 
     Args:
@@ -50,10 +48,13 @@ class Head(BlockableLinear):
         return self.logits(hidden) if loss is None else loss(self, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.project(hidden, self._bias(self.weight))
+        logits = self.project(hidden, self.logit_bias(self.weight))
         if self.correction_up is None or self.correction_down is None:
             return logits
         return logits + F.linear(F.linear(hidden, self.correction_down), self.correction_up)
+
+    def project(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(hidden, self.weight, bias)
 
     def rows(self) -> Tensor:
         """The vector that each token's logit is a dot product with, `(vocab, hidden)`."""
@@ -61,15 +62,8 @@ class Head(BlockableLinear):
             return self.weight
         return self.weight + self.correction_up @ self.correction_down
 
-    def aligned(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        """The head as one matrix and a bias, filled up with tokens that are never predicted.
-
-        A GPU runs at a fraction of its speed on 50,257 columns. A loss makes this once, and uses it for every chunk.
-        """
-        table = F.pad(self.rows().to(dtype), (0, 0, 0, -self.out_features % ALIGNED_VOCABULARY))
-        return table, self._bias(table)
-
-    def _bias(self, table: Tensor) -> Tensor | None:
+    def logit_bias(self, table: Tensor) -> Tensor | None:
+        """Returns the bias that rules out the barred token, and any rows of `table` past the vocabulary."""
         if self.barred_id is None and len(table) == self.out_features:
             return None
         ids = torch.arange(len(table), device=table.device)

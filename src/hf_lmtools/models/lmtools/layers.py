@@ -1,27 +1,66 @@
-"""One pre-norm Transformer layer, with normed queries and keys and a squared ReLU."""
+"""One pre-norm Transformer layer, with normed queries and keys and a squared ReLU, and the position encodings."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...nn.attention import is_stored_transposed, matmul_attention, matmuls_are_faster
 from .configuration_lmtools import LMToolsConfig
-from .positions import rotate
 
-MIN_MATMUL_TOKENS = 32  # a CPU builds a kernel for each new length, which a smaller decoding step does not earn back
+BASE = 10_000
+
+
+def _angles(positions: Tensor, width: int) -> Tensor:
+    """In fp64 where there is any, since fp32 is off by a thousandth of a radian at position 10,000."""
+    dtype = torch.float32 if positions.is_mps else torch.float64
+    return positions[..., None] * BASE ** (torch.arange(0, width, 2, dtype=dtype, device=positions.device) / -width)
+
+
+def sinusoidal_positions(positions: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`PE[p, 2i] = sin(p / 10000^(2i/width))` and `PE[p, 2i+1] = cos(...)`, for positions of any shape."""
+    angles = _angles(positions, width)
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2).to(dtype)
+
+
+def sinusoidal_rotation(offset: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix `R` `(width, width)` with `PE[p + offset] = R @ PE[p]` for every `p`."""
+    angles = _angles(torch.tensor(offset), width)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.block_diag(*torch.stack([cos, sin, -sin, cos], dim=-1).view(-1, 2, 2)).to(dtype)
+
+
+def rotary_factors(positions: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The cosines and the signed sines for `rotate`, which broadcast to `(batch, seq, heads, 2, head_width / 2)`."""
+    angles = _angles(positions, head_width)[:, :, None, None]
+    sin = angles.sin().to(dtype)
+    return angles.cos().to(dtype), torch.cat([-sin, sin], dim=-2)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns feature `i` of a head's first half together with feature `i` of its second."""
+    halves = states.view(*states.shape[:-1], 2, -1)  # `unflatten` would break a compiled graph under a function mode
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2)
+
+
+def check_learned_positions(length: int, limit: int) -> None:
+    if length > limit:
+        raise ValueError(
+            f"This text takes {length} positions, and the model has learned {limit}. Shorten it, or train a model with "
+            'a larger `max_position_embeddings` or with `position_embedding_type="rotary"` or `"sinusoidal"`.'
+        )
 
 
 class AttentionInputs(NamedTuple):
     """What all layers share. With no mask, a token sees all tokens, or all earlier ones if `is_causal`."""
 
-    mask: Tensor | BlockMask | None
+    mask: Any
     is_causal: bool
     rotation: tuple[Tensor, Tensor] | None
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention
 
 
 def _output_projection(in_width: int, config: LMToolsConfig) -> nn.Linear:
@@ -49,15 +88,14 @@ class Attention(nn.Module):
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
 
-        weights, tokens = None, hidden.shape[0] * hidden.shape[1]
-        if isinstance(shared.mask, BlockMask):
-            output = flex_attention(query, key, value, block_mask=shared.mask)
-        elif self.config._attn_implementation == "eager":
-            output, weights = matmul_attention(query, key, value, shared.mask, shared.is_causal)
-        elif is_stored_transposed(key) or (matmuls_are_faster(key) and tokens >= MIN_MATMUL_TOKENS):
-            output, _ = matmul_attention(query, key, value, shared.mask, shared.is_causal)
+        weights = None
+        if self.config._attn_implementation == "eager":
+            scores = query @ key.mT * self.head_width**-0.5
+            mask = torch.full_like(scores, -torch.inf).triu(1) if shared.is_causal else shared.mask
+            weights = (scores if mask is None else scores + mask).softmax(-1).to(value.dtype)
+            output = weights @ value
         else:
-            output = F.scaled_dot_product_attention(query, key, value, shared.mask, is_causal=shared.is_causal)
+            output = shared.attend(query, key, value, shared.mask, is_causal=shared.is_causal)
         return self.o_proj(output.transpose(1, 2).flatten(2)), weights
 
 
@@ -66,8 +104,8 @@ def _squared_relu(states: Tensor) -> Tensor:
     return active * active  # autocast would take `square` to fp32
 
 
-class _KeepingOnlyTheSquare(torch.autograd.Function):
-    """The next product keeps the square anyway, and the slope is twice its root."""
+class _SquaredReLU(torch.autograd.Function):
+    """Squared ReLU that saves only its output y for the backward pass, since dy/dx = 2 sqrt(y)."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor) -> Tensor:
@@ -87,7 +125,7 @@ class FeedForward(nn.Module):
         self.down_proj = _output_projection(config.intermediate_size, config)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        activate = _KeepingOnlyTheSquare.apply if torch.compiler.is_compiling() else _squared_relu
+        activate = _SquaredReLU.apply if torch.compiler.is_compiling() and self.training else _squared_relu
         return self.down_proj(activate(self.up_proj(hidden)))
 
 

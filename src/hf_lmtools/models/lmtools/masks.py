@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from transformers import Cache
 
-from ...nn.compiling import compiled
+from ..common.padding import additive_mask
 
 PADDING = -(2**31)
 """The document of padding, which so sees only padding."""
@@ -95,13 +95,34 @@ def dense_mask(queries: Places, keys: Places, block_size: int | None) -> Tensor:
     return sees(rows, [label[:, None, None] for label in keys.labels(block_size)])
 
 
-def sparse_mask(places: Places, block_size: int | None) -> BlockMask:
-    """The same for FlexAttention, which skips the tiles where nobody sees anybody."""
-    batch, length = places.position.shape
-    # `allows` must capture tensors alone: a number that differs between two models breaks its compilation.
-    labels = [label.int().contiguous() for label in places.labels(block_size)]
+def cached_length(cache: Cache | None) -> Tensor | int:
+    return 0 if cache is None else cache.get_seq_length()
 
-    def allows(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees([label[row, query] for label in labels], [label[row, key] for label in labels])
 
-    return compiled(create_block_mask)(allows, batch, None, length, length, device=places.position.device)
+class AttentionPattern(NamedTuple):
+    """All that decides which tokens see which in one forward pass."""
+
+    places: Places
+    block_size: int | None
+    attention_mask: Tensor | None
+    """The caller's. One with four dimensions replaces the pattern."""
+    cache: Cache | None
+    is_one_document: bool
+    """Whether that is known of each row without looking at it."""
+
+    def as_mask(self, dtype: torch.dtype) -> tuple[Tensor | None, bool]:
+        """Returns an additive mask if one is needed, and whether its absence means causal attention."""
+        places, given, length = self.places, self.attention_mask, self.places.position.shape[1]
+        if given is not None and given.ndim == 4:
+            return additive_mask(given, dtype), False
+        slots = length if self.cache is None else self.cache.get_mask_sizes(length, 0)[0]
+        if slots == length and self.block_size in (1, None) and (self.is_one_document or _is_one_document(places)):
+            return None, self.block_size == 1
+        keys = places if slots == length else locate_keys(places, given, cached_length(self.cache), slots)
+        return additive_mask(dense_mask(places, keys, self.block_size), dtype), False
+
+
+def _is_one_document(places: Places) -> bool:
+    """A traced graph cannot branch on the data, and so always gets a mask."""
+    is_alike = (places.document == places.document[:, :1]) & (places.copy == CLEAN)
+    return not torch.compiler.is_compiling() and bool(is_alike.all())

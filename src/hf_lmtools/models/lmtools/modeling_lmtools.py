@@ -1,7 +1,7 @@
 """The task classes. Each picks an attention pattern and its targets; the backbone and the loss are shared."""
 
 import copy
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import torch
@@ -11,18 +11,12 @@ from transformers import Cache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
-from ...nn.blocked_weights import with_blocked_weights
-from ...nn.cross_entropy import IGNORE_INDEX, chunked_cross_entropy
-from ...nn.stack_room import with_stack_room
+from ..common.padding import IGNORE_INDEX
 from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
 from .configuration_lmtools import LMToolsConfig
-from .decoding import CausalDecoding
 from .generation_lmtools import BlockSampling
 from .heads import Head
 from .masks import Places, locate
-from .noising import diffusion_weights, masking_weights
-
-COMPILED_GPU_LOGITS = 210_000_000  # at once: with their slopes and no fp32 copy, under a GiB
 
 Scored = tuple[BaseModelOutputWithPast, Tensor, Tensor | None]
 """The backbone's output, each position's target or -100, and the targets' weights if they differ."""
@@ -127,7 +121,9 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
                 count = num_items_in_batch * (count / labelled.clamp(min=1))
             elif num_items_in_batch is not None:
                 count = count.new_tensor(num_items_in_batch)
-            loss = self._summed_loss(output.last_hidden_state, targets, weights) / count
+            weights = torch.ones_like(targets, dtype=torch.float32) if weights is None else weights
+            flat = (each.flatten(0, 1) for each in (output.last_hidden_state, targets, weights))
+            loss = self.model.executor.summed_loss(self.lm_head, *flat) / count
         if not (self.training and labels is not None if skip_logits is None else skip_logits):
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
             logits = self.lm_head(output.last_hidden_state[:, kept])
@@ -158,26 +154,6 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
     def _score(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> Scored:
         return self.model(**inputs), targets, None
 
-    def _summed_loss(self, hidden: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
-        hidden, targets, compile = hidden.flatten(0, 1), targets.flatten(), self.model.ran_compiled
-        # Picking out the targets waits for the GPU, which does not pay where nearly every position is one.
-        if not (compile and self.objective == "causal"):
-            picked = (targets != IGNORE_INDEX).nonzero()[:, 0]
-            hidden, targets = hidden.index_select(0, picked), targets[picked]
-            weights = None if weights is None else weights.flatten()[picked]
-        chunked = partial(chunked_cross_entropy, weights=weights, compile=compile)
-
-        def loss(head: Head, hidden: Tensor) -> Tensor:
-            if not compile:
-                return chunked(head.logits, hidden, targets, head.parameters())
-            table, bias = head.aligned(hidden.dtype)
-            rows = max(COMPILED_GPU_LOGITS // len(table) // 1024, 1) * 1024 if hidden.is_cuda else None
-            return chunked(partial(F.linear, weight=table, bias=bias), hidden, targets, [table], rows)
-
-        if isinstance(self.lm_head, Head):
-            return self.lm_head(hidden, loss)
-        return chunked(self.lm_head, hidden, targets, self.lm_head.parameters())  # an adapter must run itself
-
     def _hide(self, inputs: dict[str, Any], weights: Tensor) -> dict[str, Any]:
         """The inputs with the mask token wherever there is a weight."""
         mask_id = torch.tensor(self.config.mask_token_id, device=weights.device)
@@ -198,10 +174,9 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
         continues = places.document[:, 1:] == places.document[:, :-1]
         return F.pad(labels[:, 1:].where(continues, IGNORE_INDEX), (0, 1), value=IGNORE_INDEX)
 
-    def _sample(self, input_ids: Tensor, **arguments: Any) -> Any:
-        """The loop that `generate` calls for greedy search and sampling."""
-        loop = CausalDecoding() if CausalDecoding.suits(self, input_ids, **arguments) else GenerationMixin._sample
-        return with_stack_room(loop)(with_blocked_weights(self), input_ids, **arguments)
+    @wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.executor.generate(self, *args, **kwargs)
 
 
 class LMToolsForMaskedLM(LMToolsWithHead):
@@ -296,3 +271,37 @@ class LMToolsForSequenceClassification(LMToolsPreTrainedModel):
         logits = self.score((hidden * pooled[..., None]).sum(1) / pooled.sum(1, keepdim=True).clamp(min=1))
         loss = None if labels is None else self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
         return SequenceClassifierOutput(loss, logits, output.hidden_states, output.attentions)
+
+
+def masking_weights(is_target: Tensor, probability: float) -> Tensor:
+    """Hides each target independently. Returns each token's loss weight, which is 0 if it stays shown.
+
+    Here and in `diffusion_weights`, each target's weight averages 1. So the loss is divided by the number of targets,
+    which Trainer can count before any noise is drawn. Random numbers are drawn for the targets alone and in one call,
+    so that on a CPU the same seed hides the same tokens however the texts are padded, packed or batched.
+    """
+    draws = torch.rand(int(is_target.sum()), device=is_target.device)
+    return _spread((draws < probability) / probability, is_target)
+
+
+def diffusion_weights(is_target: Tensor, places: Places, block_size: int | None) -> Tensor:
+    """Hides `k` of each block's `n` targets, with `k` uniform in `1..n`, and weighs them by `n / k`.
+
+    The weighted loss is an unbiased estimate of the negative ELBO. Drawing a time `t` and weighing by `1 / t` has the
+    same mean, but an infinite variance.
+    """
+    rows = torch.arange(len(is_target), device=is_target.device)[:, None].expand_as(is_target)
+    names = torch.stack([rows, places.document, places.blocks(block_size)], dim=-1)[is_target]
+    starts = (names.diff(dim=0, prepend=names[:1] - 1) != 0).any(1)
+    block = starts.cumsum(0) - 1
+    first, size = starts.nonzero()[:, 0][block], block.bincount()[block]
+
+    order_draws, count_draws = torch.rand(len(block), 2, device=block.device).unbind(1)
+    shuffled = order_draws.argsort()
+    rank = shuffled[block[shuffled].argsort(stable=True)] - first  # within each block, a permutation of 0..n-1
+    hidden_count = (count_draws[first] * size).long().clamp(max=size - 1) + 1
+    return _spread((rank < hidden_count) * size / hidden_count, is_target)
+
+
+def _spread(weights: Tensor, is_target: Tensor) -> Tensor:
+    return weights.new_zeros(is_target.shape).masked_scatter(is_target, weights)

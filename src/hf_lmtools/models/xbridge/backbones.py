@@ -1,4 +1,4 @@
-"""Loads the frozen models, and keeps the record by which a checkpoint finds and recognises them again."""
+"""Loads and places the frozen models, and keeps the record by which a checkpoint finds and recognises them again."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,23 +21,26 @@ from transformers import (
 )
 from transformers.utils.hub import resolve_revision
 
-from ...nn.checksum import weight_checksum
-from ...nn.placement import is_quantised
-from ...nn.precision import fast_dtype
-from ...nn.pretrained import (
+from ..common.loading import (
+    default_device,
+    fast_dtype,
     hub_options,
     is_peft_model,
     load_config,
     load_with_adapter,
     merged,
     text_model_of,
+    weight_checksum,
     wraps_a_causal_lm,
 )
+from ..common.modules import execution_device, is_quantised, is_spread
 from .translators import family_of
 
 Backbone: TypeAlias = str | Path | PreTrainedModel
 
 SUB_CONFIGS = {"llm": "text_config", "translator": "translator_config", "encoder": "encoder_config"}
+SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+LLM_OPTIONS = ("quantization_config", "max_memory", "offload_folder")
 
 
 @dataclass
@@ -227,3 +230,32 @@ def dtype_name(dtype: torch.dtype) -> str:
 def usable_dtype(saved: str) -> torch.dtype:
     """The saved type, so that outputs stay the same, unless it is bf16 and this machine would have to emulate it."""
     return fast_dtype() if saved == "bfloat16" else getattr(torch, saved)
+
+
+def take_llm_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Takes what concerns the LLM out of the options of `from_pretrained`."""
+    options = {key: kwargs.pop(key) for key in LLM_OPTIONS if key in kwargs}
+    if (device_map := kwargs.get("device_map")) in SPREADING_MAPS:
+        options["device_map"], kwargs["device_map"] = device_map, default_device()
+    elif isinstance(device_map, dict) and device_map.keys() != {""}:
+        raise ValueError('Only the LLM can be spread over devices. Pass its map as `llm_kwargs={"device_map": ...}`.')
+    elif device_map is not None:  # a quantised LLM cannot be moved afterwards
+        options["device_map"] = device_map
+    return options
+
+
+def moved(backbone: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    return backbone if is_quantised(backbone) or is_spread(backbone) else backbone.to(device)
+
+
+def join_the_llm(bridge: PreTrainedModel) -> None:
+    """Moves all other parts to the device of the LLM's input. `hf_device_map` tells Trainer not to move them again."""
+    device = execution_device(bridge.llm.get_input_embeddings())
+    for child in bridge.children():
+        if child not in (bridge.llm, bridge.llm_lora):  # each LoRA layer is beside the one that it adapts
+            child.to(device)
+    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # PEFT and Trainer look for these on the outermost model
+        setattr(bridge, flag, getattr(bridge.llm, flag, False))
+    if is_spread(bridge.llm):
+        home = device.index if device.type == "cuda" else str(device)  # as Accelerate writes them
+        bridge.hf_device_map = {"": home} | {f"llm.{name}": place for name, place in bridge.llm.hf_device_map.items()}

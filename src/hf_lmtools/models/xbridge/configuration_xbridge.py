@@ -7,8 +7,17 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ...nn.hub_ready import FORMAT_VERSION, HubReadyConfig, check_format
-from .stages import STAGES
+from ..common.mixins import FORMAT_VERSION, HubReadyConfig, check_format
+
+STAGE_SIDES = {1: ("encoder", "decoder"), 2: ("encoder",), 3: ("decoder",)}
+"""The sides of the bridge that each of the paper's stages trains."""
+
+
+def check_stage(stage: int, side: str | None) -> None:
+    if stage not in STAGE_SIDES:
+        raise ValueError(f"`stage` is {stage!r}; it must be 1, 2 or 3.")
+    if side not in (None, *STAGE_SIDES[stage]):
+        raise ValueError(f"Stage {stage} has no side {side!r}. Leave `side` out, or use one of {STAGE_SIDES[stage]}.")
 
 
 class XBridgeConfig(HubReadyConfig):
@@ -37,7 +46,8 @@ class XBridgeConfig(HubReadyConfig):
         routes: `routes[task][side][language]`, as training chose them; the sides are `"input"` and `"output"`.
         default_route: for all other languages.
         has_trained_encoder_mapping: until it has, text never takes the mappings for want of a cascade.
-        stage: the training stage, as `set_stage` chose it.
+        stage: the paper's training stage, as `set_stage` chose it.
+        side: `"encoder"` or `"decoder"`, if stage 1 trains only that side.
         format_version: the version of the checkpoint format.
     """
 
@@ -68,12 +78,12 @@ class XBridgeConfig(HubReadyConfig):
     default_route: str = "cascade"
     has_trained_encoder_mapping: bool = True
     stage: int = 1
+    side: str | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
         check_format(self.format_version)
-        if self.stage not in STAGES:
-            raise ValueError(f"`stage` is {self.stage!r}; it must be 1, 2 or 3.")
+        check_stage(self.stage, self.side)
         # The base class resets each sub-config's attention implementation, which makes a live LLM non-causal.
         for name in self.sub_configs_defaults:
             setattr(self, name, copy.deepcopy(getattr(self, name)))
@@ -93,3 +103,7 @@ class XBridgeConfig(HubReadyConfig):
     @property
     def has_decoder(self) -> bool:
         return self.use_decoder and self.translator_config is not None
+
+    def trains(self, side: str) -> bool:
+        """Returns whether the current stage trains the `"encoder"` side or the `"decoder"` side."""
+        return side in STAGE_SIDES[self.stage] and self.side in (None, side) and (side == "encoder" or self.has_decoder)

@@ -3,27 +3,42 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
-from ...nn.blocked_weights import with_blocked_weights
-from ...nn.ragged import length_mask, unflatten
-from ...nn.stack_room import with_stack_room
-from .attention import can_pack
-from .decoding import LLMDecoding
-from .llm import knowing_ids
-from .packing import Rows
-
-if TYPE_CHECKING:
-    from .modeling_xbridge import XBridgeForConditionalGeneration as Bridge
+from ..common.modules import in_dtype
+from ..common.padding import length_mask, unflatten
+from .executor import DecodingTrace
+from .translators import Translator, with_cross_attention
 
 DEFAULT_MAX_NEW_TOKENS = 256
-Watch = Callable[[Tensor, Callable[[], Tensor]], None]
-"""Gets the ids so far after each step, and a function that gives their states."""
+LABEL_COLUMNS = (
+    *("labels", "shift_labels", "english_ids", "english_attention_mask", "english_segments"),
+    *("target_ids", "segment_spans", "target_segments"),
+)
+StepCallback = Callable[[Tensor, Callable[[], Tensor]], None]
+"""Gets the ids so far after each step, and a function that returns their states."""
+
+
+class Prompt(NamedTuple):
+    """The columns of a batch from which the LLM's input is made. For the bare LLM, the last three are `None`."""
+
+    prompt_ids: Tensor
+    prompt_attention_mask: Tensor
+    prompt_token_types: Tensor
+    input_ids: Tensor | None
+    attention_mask: Tensor | None
+    sentence_ids: Tensor | None
+
+    @classmethod
+    def pop_from(cls, batch: dict[str, Any]) -> "Prompt":
+        if missing := [name for name in cls._fields[:3] if batch.get(name) is None]:
+            raise ValueError(f"The batch has no `{missing[0]}`. Pass all that the processor returns, as `**inputs`.")
+        return cls(*(batch.pop(name, None) for name in cls._fields))
 
 
 def default_generation_config() -> GenerationConfig:
@@ -52,111 +67,186 @@ class XBridgeGenerationOutput(ModelOutput):
     llm_states: Tensor | None = None
 
 
-def llm_settings(
-    bridge: "Bridge",
-    config: GenerationConfig | None,
-    prompt_mask: Tensor,
-    end_ids: Tensor | None,
-    kwargs: dict[str, Any],
-) -> GenerationConfig:
-    """Merges, from strongest to weakest: `kwargs`, the bridge's config and the LLM's. Leaves the rest in `kwargs`."""
-    settings = copy.deepcopy(config or GenerationConfig())
-    overrides = {key: kwargs.pop(key) for key in list(kwargs) if hasattr(settings, key)}
-    vars(settings).update({key: value for key, value in overrides.items() if value is not None})
-    settings.update(**bridge.generation_config.to_dict(), defaults_only=True)
+class XBridgeGenerationMixin(GenerationMixin):
+    """The generation methods of `XBridgeForConditionalGeneration`."""
 
-    # The prompt is embeddings and never part of the output, so both limits count the answer alone.
-    limit = overrides.get("max_new_tokens") or overrides.get("max_length")
-    limit = limit or settings.max_new_tokens or settings.max_length or DEFAULT_MAX_NEW_TOKENS
-    if positions := getattr(bridge.config.get_text_config(), "max_position_embeddings", None):
-        if (prompt_length := int(prompt_mask.sum(1).max())) >= positions:
-            raise ValueError(f"The prompt fills the LLM's {positions} positions. Use a shorter text.")
-        limit = min(limit, positions - prompt_length)
-    settings.max_new_tokens, settings.max_length = limit, None
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        prompt_ids: Tensor,
+        prompt_attention_mask: Tensor,
+        tgt_lang_ids: Tensor | None = None,
+        tgt_lang_mask: Tensor | None = None,
+        end_ids: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        decoder_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Tensor | XBridgeGenerationOutput:
+        """Answers a batch from `XBridgeProcessor`, always through the mappings, and decodes each answer in one piece.
 
-    ends: list[int] = []
-    for ids in (settings.eos_token_id, bridge.llm.generation_config.eos_token_id, end_ids):
-        ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
-    settings.eos_token_id = settings.pad_token_id = None
-    if ends:
-        # Padding with an end token marks the end of rows that stopped for another reason too.
-        settings.eos_token_id, settings.pad_token_id = ends, ends[-1]
-    return settings
+        Args:
+            input_ids: this and the other tensors are the processor's. See `forward`.
+            generation_config: the LLM's settings.
+            decoder_kwargs: the decoder's settings, such as `{"num_beams": 4}`.
+            kwargs: the rest of the batch, and settings that override `generation_config`, such as `max_new_tokens`.
 
+        Returns:
+            The ids for `processor.batch_decode`, ordered by text and then by target language. With
+            `return_dict_in_generate=True`, an `XBridgeGenerationOutput` that holds the English answers too.
+        """
+        kwargs = {name: value for name, value in kwargs.items() if name not in LABEL_COLUMNS}  # from Seq2SeqTrainer
+        wants_dict = self.llm_generation_config(generation_config, dict(kwargs)).return_dict_in_generate
+        decodes = tgt_lang_ids is not None
+        if decodes and not self.config.has_decoder:
+            raise ValueError("This bridge has no decoder and answers in English only. Leave out `tgt_lang`.")
+        if self.config.has_decoder and not (decodes or wants_dict):
+            raise ValueError(
+                "No target language is given. Pass `tgt_lang` to the processor, or `return_dict_in_generate=True` "
+                "here for the English answer alone."
+            )
+        kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask}
+        kwargs |= {"prompt_ids": prompt_ids, "prompt_attention_mask": prompt_attention_mask}
+        english: Any = self.generate_english(end_ids, generation_config, output_llm_states=decodes, **kwargs)
+        ids, mask = english.english_sequences, english.english_mask
+        sequences = None if self.config.has_decoder else ids
+        if tgt_lang_ids is not None and tgt_lang_mask is not None:
+            copies = len(ids) // len(tgt_lang_ids)  # `num_return_sequences` gives each text several answers.
+            markers = (each.repeat_interleave(copies, 0).flatten(0, 1) for each in (tgt_lang_ids, tgt_lang_mask))
+            rows = torch.arange(len(ids), device=ids.device).repeat_interleave(tgt_lang_ids.shape[1])
+            states = english.llm_states[mask]
+            sequences = self.generate_from_states(states, ids[mask], mask, rows, *markers, **decoder_kwargs or {})
+        return XBridgeGenerationOutput(sequences=sequences, **english) if wants_dict or sequences is None else sequences
 
-@with_stack_room
-def answer_in_english(
-    bridge: "Bridge",
-    prompt: tuple[Any, ...],
-    settings: GenerationConfig,
-    keep_states: bool,
-    watch: Watch | None = None,
-    **kwargs: Any,
-) -> XBridgeGenerationOutput:
-    """Runs the LLM on `prompt`: the source's ids and mask, which are `None` for the bare LLM, and the prompt's."""
-    input_ids, attention_mask, prompt_ids, prompt_mask = prompt
-    llm, settings.return_dict_in_generate = with_blocked_weights(bridge.llm_for(input_ids)), False
-    decoding = None
-    if can_pack(llm, prompt_ids.shape[1] + settings.max_new_tokens) and LLMDecoding.supports(settings, kwargs):
-        rows = Rows.of(prompt_ids, prompt_mask)
-        embeds = bridge.embed(rows.ids, input_ids, attention_mask)
-        decoding = LLMDecoding(bridge.llm_runner, rows, embeds, keep_states)
-        # `generate` only measures these inputs; the loop has its own.
-        inputs = {"inputs_embeds": embeds, "attention_mask": prompt_mask, "custom_generate": decoding}
-    else:
-        inputs = {"inputs_embeds": bridge.embed(prompt_ids, input_ids, attention_mask), "attention_mask": prompt_mask}
-        llm = knowing_ids(llm, prompt_ids)
+    @torch.no_grad()
+    def generate_english(
+        self,
+        end_ids: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        output_llm_states: bool = False,
+        on_step: StepCallback | None = None,
+        **kwargs: Any,
+    ) -> XBridgeGenerationOutput:
+        """Runs the first half of `generate`, in which the LLM answers.
 
-    def states_of(ids: Tensor, mask: Tensor) -> Tensor:
-        if decoding is not None:
-            return decoding.states() * mask[..., None]
-        # Beams are reordered on the way, so their states come from one more pass.
-        copies = len(ids) // len(prompt_ids)
-        inputs: Any = [*(each if each is None else each.repeat_interleave(copies, 0) for each in prompt), ids, mask]
-        return unflatten(bridge.read(*inputs)[0], mask)
+        Args:
+            end_ids: the token that ends each answer.
+            generation_config: the LLM's settings.
+            output_llm_states: whether to return the states that `generate_from_states` needs.
+            on_step: is called after each token, with the ids so far and a function that returns their states.
+            kwargs: a batch from the processor or from its `for_bare_llm`, and settings such as `max_new_tokens`.
 
-    def report(ids: Tensor, scores: Tensor, **others: Any) -> Tensor:
-        assert watch is not None
-        watch(ids, lambda: states_of(ids, torch.ones_like(ids, dtype=torch.bool)))
-        return ids.new_zeros(len(ids), dtype=torch.bool)
+        Returns:
+            The English answers, in an output whose `sequences` is `None`.
+        """
+        prompt, trace = Prompt.pop_from(kwargs), DecodingTrace(output_llm_states)
+        config = self.llm_generation_config(generation_config, kwargs, prompt.prompt_attention_mask, end_ids)
+        config.return_dict_in_generate = False
 
-    if watch is not None:
-        kwargs["stopping_criteria"] = StoppingCriteriaList([*kwargs.get("stopping_criteria", ()), report])
-    ids = llm.generate(**inputs, generation_config=settings, **kwargs)
-    is_end = torch.isin(ids, ids.new_tensor(settings.eos_token_id or []))
-    # A row that another criterion stopped is padded with end tokens, which it never chose.
-    mask = is_end.cumsum(1) - is_end.long() == 0 if decoding is None else length_mask(decoding.lengths)
-    return XBridgeGenerationOutput(
-        english_sequences=ids,
-        english_mask=mask,
-        truncated=~(is_end & mask).any(1),
-        llm_states=states_of(ids, mask) if keep_states else None,
-    )
+        def states_of(ids: Tensor, mask: Tensor) -> Tensor:
+            if trace.states is not None:
+                return trace.states() * mask[..., None]
+            copies = len(ids) // len(prompt.prompt_ids)
+            rows: Any = (each if each is None else each.repeat_interleave(copies, 0) for each in prompt)
+            return unflatten(self.run_llm(Prompt(*rows), ids, mask, self.executor).states, mask)
 
+        def report(ids: Tensor, scores: Tensor, **others: Any) -> Tensor:
+            assert on_step is not None
+            on_step(ids, lambda: states_of(ids, torch.ones_like(ids, dtype=torch.bool)))
+            return ids.new_zeros(len(ids), dtype=torch.bool)
 
-def write_answers(
-    bridge: "Bridge", english: XBridgeGenerationOutput, marker_ids: Tensor, marker_mask: Tensor, **settings: Any
-) -> Tensor:
-    """Decodes each answer into each of its row's languages, `(batch, languages, marker)`, in one batch."""
-    ids, mask, states = english.english_sequences, english.english_mask, english.llm_states
-    assert ids is not None and mask is not None and states is not None
-    markers = (
-        each.repeat_interleave(len(ids) // len(marker_ids), 0).flatten(0, 1) for each in (marker_ids, marker_mask)
-    )
-    answers = torch.arange(len(ids), device=ids.device).repeat_interleave(marker_ids.shape[1])
-    return write_from_states(bridge, (states[mask], ids[mask], mask), answers, *markers, **settings)
+        if on_step is not None:
+            kwargs["stopping_criteria"] = StoppingCriteriaList([*kwargs.get("stopping_criteria", ()), report])
+        ids = self.executor.generate_with_llm(self.llm_for(prompt), self.embed(prompt), config, trace, **kwargs)
+        is_end = torch.isin(ids, ids.new_tensor(config.eos_token_id or []))
+        # A row that another criterion stopped is padded with end tokens, which it never chose.
+        mask = is_end.cumsum(1) - is_end.long() == 0 if trace.lengths is None else length_mask(trace.lengths)
+        states = states_of(ids, mask) if output_llm_states else None
+        return XBridgeGenerationOutput(None, ids, mask, ~(is_end & mask).any(1), states)
 
+    @torch.no_grad()
+    def generate_from_states(
+        self,
+        llm_states: Tensor,
+        english_ids: Tensor,
+        english_mask: Tensor,
+        rows: Tensor,
+        tgt_lang_ids: Tensor,
+        tgt_lang_mask: Tensor,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Runs the second half of `generate`, in which the decoder writes the LLM's answers in other languages.
 
-def write_from_states(
-    bridge: "Bridge",
-    segments: tuple[Tensor, Tensor, Tensor],
-    picks: Tensor,
-    marker_ids: Tensor,
-    marker_mask: Tensor,
-    **settings: Any,
-) -> Tensor:
-    """Maps each of `segments`, as `gather_segments` gives them, once, and writes those `picks` in these languages."""
-    states, ids, mask = segments
-    with bridge.autocast():
-        memory = unflatten(bridge.map_states(states, ids), mask).to(bridge.translator.dtype)
-    return bridge.writer.write(memory[picks], mask[picks], marker_ids, marker_mask, **settings)
+        Args:
+            llm_states: `(tokens, hidden)`, the states of all answers, end to end.
+            english_ids: `(tokens,)`, the tokens that those states chose.
+            english_mask: `(answers, longest)`, which tells each answer's length.
+            rows: `(outputs,)`, the answer to write in each output. An answer is mapped only once.
+            tgt_lang_ids: `(outputs, marker)`, the language of each output, with `tgt_lang_mask`.
+            kwargs: the decoder's generation settings.
+
+        Returns:
+            The decoder's ids, `(outputs, seq)`.
+        """
+        dtype = self.translator.dtype
+        with self.autocast():
+            memory = unflatten(self.map_states(llm_states, english_ids), english_mask).to(dtype)
+        # Converting the cross-attention once saves autocast's conversions at every token.
+        decoder = Translator(
+            with_cross_attention(self.translator, in_dtype(self.cross_attention, dtype)), self.executor
+        )
+        return decoder.generate(memory[rows], english_mask[rows], tgt_lang_ids, tgt_lang_mask, **kwargs)
+
+    @torch.no_grad()
+    def translate(self, **kwargs: Any) -> Tensor:
+        """Translates with the translator alone, as the cascade does.
+
+        Args:
+            kwargs: a batch from `processor.translator_vocabulary.translation_inputs`, and generation settings.
+
+        Returns:
+            The translator's ids.
+        """
+        return Translator(self.translator, self.executor).translate(**kwargs)
+
+    def llm_generation_config(
+        self,
+        config: GenerationConfig | None,
+        kwargs: dict[str, Any],
+        prompt_mask: Tensor | None = None,
+        end_ids: Tensor | None = None,
+    ) -> GenerationConfig:
+        """Merges the LLM's generation settings.
+
+        Args:
+            config: overrides the bridge's own generation config, which overrides the LLM's.
+            kwargs: settings that override all others. They are removed from this dict.
+            prompt_mask: the prompts' mask, by which the answers are kept within the LLM's context.
+            end_ids: further tokens that end an answer.
+
+        Returns:
+            A new config, whose `max_new_tokens` is set.
+        """
+        settings = copy.deepcopy(config or GenerationConfig())
+        overrides = {key: kwargs.pop(key) for key in list(kwargs) if hasattr(settings, key)}
+        vars(settings).update({key: value for key, value in overrides.items() if value is not None})
+        settings.update(**self.generation_config.to_dict(), defaults_only=True)
+
+        # The prompt is embeddings and never part of the output, so both limits count the answer alone.
+        limit = overrides.get("max_new_tokens") or overrides.get("max_length")
+        limit = limit or settings.max_new_tokens or settings.max_length or DEFAULT_MAX_NEW_TOKENS
+        if positions := getattr(self.config.get_text_config(), "max_position_embeddings", None):
+            if (prompt_length := 0 if prompt_mask is None else int(prompt_mask.sum(1).max())) >= positions:
+                raise ValueError(f"The prompt fills the LLM's {positions} positions. Use a shorter text.")
+            limit = min(limit, positions - prompt_length)
+        settings.max_new_tokens, settings.max_length = limit, None
+
+        ends: list[int] = []
+        for ids in (settings.eos_token_id, self.llm.generation_config.eos_token_id, end_ids):
+            ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
+        settings.eos_token_id = settings.pad_token_id = None
+        if ends:
+            # Padding with an end token marks the end of rows that stopped for another reason too.
+            settings.eos_token_id, settings.pad_token_id = ends, ends[-1]
+        return settings

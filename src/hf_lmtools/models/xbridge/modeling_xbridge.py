@@ -1,39 +1,145 @@
-"""The bridge: encoder, encoder mapping, LLM, decoder mapping, decoder."""
+"""XBridge (Bu and Feng, 2026): encoder, encoder mapping, LLM, decoder mapping, decoder, and their three losses."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from torch.nn import functional as F
+from transformers import PreTrainedModel
 from transformers import initialization as init
+from transformers.utils import ModelOutput
 
-from ...nn.attention import attention_for_any_shape
-from ...nn.compiling import Compiling
-from ...nn.cross_entropy import IGNORE_INDEX
-from ...nn.precision import autocast_to
-from ...nn.ragged import split_numbered, unflatten
-from ...nn.views import in_dtype
-from . import generation_xbridge
-from .checkpoints import XBridgePreTrainedModel
-from .configuration_xbridge import XBridgeConfig
-from .generation_xbridge import XBridgeGenerationOutput
-from .llm import LLMRunner
-from .llm_lora import DEFAULTS, LLMLora
-from .losses import XBridgeOutput, count_loss_items, denominators, english_labels
-from .mappings import DecoderMapping, EncoderMapping
-from .packing import Rows, fill_slots, token_ids
-from .segments import gather_segments
-from .stages import STAGES
-from .translators import Translator
-from .transport import transport_cost
+from ..common.loading import autocast_to
+from ..common.padding import IGNORE_INDEX, length_mask, pad_right, split_numbered, unflatten
+from .configuration_xbridge import XBridgeConfig, check_stage
+from .executor import LLMInput, Scored, TokenType, XBridgeExecutor
+from .generation_xbridge import Prompt, XBridgeGenerationMixin, default_generation_config
+from .loading_xbridge import XBridgePreTrainedModel
+from .translators import Translator, with_cross_attention
+
+LOSS_NAMES = ("llm_loss", "decoder_loss", "transport_loss")
+NORM_EPS = 1e-6
+# Adam moves every weight by about the learning rate per step. An offset is one weight, where an output of the mapping
+# sums a thousand, so offsets are scaled up to learn at the mapping's pace.
+OFFSET_GAIN = 150.0
 
 
-class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
+class MappingBlock(nn.Module):
+    """An RMS norm and a two-layer MLP."""
+
+    def __init__(self, in_width: int, inner_width: int, out_width: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(in_width, eps=NORM_EPS)
+        self.up = nn.Linear(in_width, inner_width)
+        self.down = nn.Linear(inner_width, out_width)
+
+    def forward(self, states: Tensor, inner_offset: Tensor | None = None) -> Tensor:
+        inner = self.up(self.norm(states.to(self.norm.weight.dtype)))
+        return self.down(F.silu(inner if inner_offset is None else inner + inner_offset))
+
+
+class EncoderMapping(nn.Module):
+    """Turns the encoder's states into input embeddings for the LLM."""
+
+    def __init__(self, encoder_width: int, llm_width: int, ratio: int, num_offsets: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.block = MappingBlock(encoder_width, ratio * encoder_width, llm_width)
+        self.boundary = nn.Parameter(torch.empty(llm_width))
+        self.prompt_offsets = nn.Parameter(torch.empty(num_offsets, llm_width)) if num_offsets else None
+
+    def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns each row's mapped states and then the boundary, row after row, and the prompt's offsets."""
+        lengths = mask.sum(1)
+        slots = length_mask(lengths + 1)
+        is_state = (slots.cumsum(1) <= lengths[:, None])[slots]
+        mapped = self.block(states[mask]).to(self.boundary.dtype)
+        filled = self.boundary.expand(len(is_state), -1).index_put((is_state,), mapped)
+        offsets = None if self.prompt_offsets is None else self.prompt_offsets * (self.scale * OFFSET_GAIN)
+        return filled * self.scale, offsets
+
+
+class DecoderMapping(nn.Module):
+    """Turns the LLM's states into a memory for the translator's decoder."""
+
+    def __init__(self, llm_width: int, decoder_width: int, token_width: int | None) -> None:
+        super().__init__()
+        inner = 2 * llm_width
+        self.first = MappingBlock(llm_width, inner, inner)
+        self.second = MappingBlock(inner, inner, decoder_width)
+        self.token = nn.Linear(token_width, inner, bias=False) if token_width else None
+
+    def forward(self, states: Tensor, token_embeds: Tensor) -> Tensor:
+        """A state holds only the distribution of the next token, so the mapping also reads the chosen one."""
+        chosen = None
+        if self.token is not None:
+            chosen = self.token(
+                F.rms_norm(token_embeds.to(self.token.weight.dtype), token_embeds.shape[-1:], eps=NORM_EPS)
+            )
+        return self.second(self.first(states, chosen))
+
+
+def transport_cost(english: Tensor, english_mask: Tensor, mapped: Tensor, mapped_mask: Tensor) -> Tensor:
+    """Returns `sum_i a_i * min_j (1 - cos(english_i, mapped_j))` for each example, with `a_i` ~ `|english_i|`.
+
+    This is optimal transport without its second marginal, and so a lower bound on the exact cost.
+    States are `(batch, seq, hidden)` and masks are boolean `(batch, seq)`.
+    """
+    with torch.autocast(mapped.device.type, enabled=False):  # bf16 cannot resolve cosines near 1
+        english, mapped = english.float(), mapped.float()
+        cosines = F.normalize(english, dim=-1) @ F.normalize(mapped, dim=-1).mT
+        nearest = cosines.masked_fill(~mapped_mask[:, None], -1).amax(-1)
+        mass = english.detach().norm(dim=-1) * english_mask
+        return (mass * (1 - nearest)).sum(-1) / mass.sum(-1)
+
+
+@dataclass
+class XBridgeOutput(ModelOutput):
+    """What a bridge's `forward` returns. Losses that the stage does not use are `None`.
+
+    Attributes:
+        loss: the weighted sum of the next three.
+        llm_loss: the LLM's cross-entropy, per English token.
+        decoder_loss: the decoder's cross-entropy, per target token.
+        transport_loss: the transport cost, per segment.
+        logits: the LLM's, `(batch, answer, vocab)`. Position `i` predicts token `i` of the English answer.
+        decoder_logits: the decoder's, `(segments, target, vocab)`. Position `i` predicts token `i` of the target.
+        hidden_states: the LLM's embeddings and each layer's output, at the same positions as `logits`.
+    """
+
+    loss: Tensor | None = None
+    llm_loss: Tensor | None = None
+    decoder_loss: Tensor | None = None
+    transport_loss: Tensor | None = None
+    logits: Tensor | None = None
+    decoder_logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
+class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationMixin):
     """Lets a frozen English LLM read and answer in a translator's languages.
 
     Make one with `from_backbones` or `from_pretrained`. The mappings and the copy of the decoder's cross-attention
     are trained and kept in fp32; `llm`, `translator` and `encoder` are frozen.
+
+    Args:
+        config: the bridge's configuration.
+        dtypes: by role, the dtype of each backbone that is built from its config.
+        given: backbones that are already loaded, by role.
+
+    Example:
+        ```python
+        from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
+
+        backbones = {"translator": "facebook/nllb-200-distilled-600M", "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+        model = XBridgeForConditionalGeneration.from_backbones(**backbones)
+        processor = XBridgeProcessor.from_backbones(**backbones)
+        batch = processor(["Ein Hund."], "de", "fr", english=["A dog."], text_target=["Un chien."])
+        model(**batch).loss.backward()
+        ```
     """
 
     config: XBridgeConfig
@@ -50,7 +156,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         if config.text_config is None or reader_config is None:
             raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
         self.loss_type = None  # or Trainer, going by the class's name, would count labels as if they were shifted
-        self.generation_config = generation_xbridge.default_generation_config()
+        self.generation_config = default_generation_config()
 
         hidden_size = config.text_config.get_text_config().hidden_size
         embedding_width = config.embedding_width or hidden_size
@@ -82,67 +188,28 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
             if module.prompt_offsets is not None:
                 init.zeros_(module.prompt_offsets)
 
-    def _backbones_attached(self) -> None:
-        self.llm_runner = LLMRunner(self.llm, self.config.llm_layer)
-        if self.translator is not None:
-            Translator(self.translator).enable_packing()
-        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            if getattr(self.generation_config, name) is None:
-                setattr(self.generation_config, name, getattr(self.llm.generation_config, name))
-        self.set_stage(self.config.stage)
+    def set_stage(self, stage: int, side: str | None = None) -> Self:
+        """Chooses which parts train and which losses count.
 
-    def set_stage(self, stage: int) -> Self:
-        """Chooses what trains and which losses count: 1 for both sides, 2 for the encoder's, 3 for the decoder's."""
-        if stage not in STAGES:
-            raise ValueError(f"The stage is {stage!r}; it must be 1, 2 or 3.")
-        if not (STAGES[stage].encoder_side or self.config.has_decoder):
-            raise ValueError(f"Stage {stage} trains the decoder side, and this bridge has none. Use stage 1 or 2.")
-        self.config.stage = stage
-        if self.has_adapter:  # PEFT saves only what it has unfrozen itself, so anything else would be trained and lost
-            return self
-        self.encoder_mapping.requires_grad_(STAGES[stage].encoder_side)
-        if self.llm_lora is not None:
-            self.llm_lora.requires_grad_(STAGES[stage].encoder_side)
-        if self.config.has_decoder:
-            self.decoder_mapping.requires_grad_(STAGES[stage].decoder_side)
-            self.cross_attention.requires_grad_(STAGES[stage].decoder_side)
-        return self
+        Args:
+            stage: the paper's stage. 1 trains both sides, 2 the encoder mapping, and 3 the decoder mapping and the
+                cross-attention.
+            side: `"encoder"` or `"decoder"`, to train only that side in stage 1.
 
-    def add_llm_lora(self, **settings: Any) -> Self:
-        """Gives the LLM an adapter that trains with the encoder mapping and is saved with it.
-
-        `settings` are fields of PEFT's `LoraConfig`. Only text that comes through the mappings meets the adapter.
+        Returns:
+            This model.
         """
-        if self.llm_lora is not None:
-            raise ValueError("This bridge already has a LoRA on its LLM, which goes on training. Add no second one.")
-        self.llm_lora = LLMLora(self.llm, DEFAULTS | settings).train(self.training)
-        self.config.llm_lora = DEFAULTS | settings
-        return self.set_stage(self.config.stage)
-
-    def train(self, mode: bool = True) -> Self:
-        """Leaves the frozen backbones in eval mode, so that they apply neither dropout nor layerdrop."""
-        self.training = mode
-        for child in self.children():
-            # Checked on the first weight: Trainer calls this at every step, and backbones have thousands.
-            frozen = child is self.cross_attention or not next(child.parameters()).requires_grad
-            if child.training != (wanted := mode and not frozen):
-                child.train(wanted)
-        for module in self.modules() if self.has_adapter else ():
-            if hasattr(module, "lora_dropout"):
-                module.lora_dropout.train(mode)
+        check_stage(stage, side)
+        if (stage == 3 or side == "decoder") and not self.config.has_decoder:
+            raise ValueError("That trains only the decoder side, and this bridge has none. Use stage 1 or 2.")
+        self.config.stage, self.config.side = stage, side
+        if not self.has_adapter:  # PEFT saves only what it has unfrozen itself, so anything else would be lost.
+            parts = {"encoder": ("encoder_mapping", "llm_lora"), "decoder": ("decoder_mapping", "cross_attention")}
+            for own_side, names in parts.items():
+                for part in (getattr(self, name) for name in names if getattr(self, name) is not None):
+                    part.requires_grad_(self.config.trains(own_side))
         return self
 
-    def _set_gradient_checkpointing(self, enable: bool = True, **options: Any) -> None:
-        if getattr(options.get("gradient_checkpointing_func"), "keywords", {}).get("use_reentrant"):
-            raise ValueError("With `use_reentrant=True`, the decoder's memory gets no sound gradient. Set it to False.")
-        super()._set_gradient_checkpointing(enable, **options)
-        self.llm_runner.recomputes = enable
-
-    def enable_input_require_grads(self) -> None:
-        """Does nothing. Only reentrant checkpointing needs it, and it would make the frozen encoder keep its states."""
-        self._require_grads_hooks: list[Any] = []
-
-    @attention_for_any_shape()
     def forward(
         self,
         input_ids: Tensor,
@@ -158,80 +225,112 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         segment_spans: Tensor | None = None,
         target_segments: Tensor | None = None,
         end_ids: Tensor | None = None,
+        *,
+        prompt_token_types: Tensor,
+        sentence_ids: Tensor | None = None,
+        english_segments: Tensor | None = None,
         llm_states: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        skip_logits: bool | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
         **kwargs: Tensor,
     ) -> XBridgeOutput | tuple[Tensor, ...]:
-        """Returns the current stage's losses on a batch from `XBridgeProcessor`.
+        """Computes the current stage's losses on a batch from `XBridgeProcessor`.
 
         Args:
-            input_ids: the source text in the encoder's tokens. `attention_mask` numbers its sentences from 1.
-            prompt_ids: the LLM's prompt, with slots for the mapped text, and `prompt_attention_mask`.
+            input_ids: the source text in the encoder's tokens, with `attention_mask`.
+            prompt_ids: the LLM's prompt, with `prompt_attention_mask`.
             labels: the English answer in the LLM's tokens, unshifted and padded with -100.
             english_ids: that answer in the translator's tokens, with `english_attention_mask`.
             target_ids: the answer in the target language, padded with -100.
             tgt_lang_ids: the target language's marker, with `tgt_lang_mask`.
             segment_spans: `(batch, segments, 2)`, the ranges of `labels` that the decoder writes one by one, padded
-                with zeros. `target_segments` and `english_attention_mask` then number them. By default, all at once.
+                with zeros. By default it writes each answer at once.
+            target_segments: the segment of each of `target_ids`, counted from 1, as `english_segments` is for
+                `english_ids`.
             end_ids: the token that ends each answer.
-            llm_states: in stage 3, what `answer_states` returned for these rows; the LLM then does not run.
+            prompt_token_types: 1 at the prompt's slots for the mapped text, 2 at a system prompt or an earlier turn,
+                and 0 elsewhere.
+            sentence_ids: the sentence of each of `input_ids`, counted from 1. The encoder reads each by itself.
+            llm_states: what `answer_states` returned for these rows, if only the decoder side trains. The LLM then
+                does not run.
             num_items_in_batch: from `count_loss_items`, when this batch is one part of an optimiser step.
+            skip_logits: `False` returns the logits too, which take much memory. By default they come only without
+                `labels`, for the answer's first token.
+            output_hidden_states: returns the LLM's hidden states, and the logits.
             return_dict: `False` gives a tuple.
             kwargs: `shift_labels` is the English answer in place of `labels`, as `XBridgeCollator` may give it.
+
+        Returns:
+            An `XBridgeOutput`.
         """
         labels = kwargs.pop("shift_labels", labels)  # In the signature, Trainer would demand it of every batch.
         if kwargs:
             raise TypeError(f"`forward` has no argument {next(iter(kwargs))!r}. Pass a batch from the processor.")
-        if labels is None:
-            raise ValueError("`forward` returns losses. Pass `english=` to the processor, or call `generate`.")
-        stage, answer_mask = STAGES[self.config.stage], labels != IGNORE_INDEX
-        decoder_side = stage.decoder_side and self.config.has_decoder
-        if decoder_side and target_ids is None:
+        config, has_labels, fields = self.config, labels is not None, dict[str, Any]()
+        trains_encoder, trains_decoder = (has_labels and config.trains(side) for side in ("encoder", "decoder"))
+        if self.training and not has_labels:
+            raise ValueError("Training needs answers. Pass `english=` to the processor.")
+        if trains_decoder and target_ids is None:
             raise ValueError(
-                f"Stage {self.config.stage} trains the decoder side. Pass `text_target=` and `tgt_lang=` to the "
+                f"Stage {config.stage} trains the decoder side. Pass `text_target=` and `tgt_lang=` to the "
                 "processor, or call `set_stage(2)`."
             )
+        if trains_encoder and llm_states is not None:
+            raise ValueError(
+                "`llm_states` are for stage 3, or for stage 1's decoder side. Here each step changes them."
+            )
+        wants_logits = output_hidden_states or skip_logits is False or not has_labels
+        executor = XBridgeExecutor() if wants_logits else self.executor  # A fast one never holds all the logits.
+        labels = prompt_ids[:, -1:] if labels is None else labels  # An answer's last token is never read.
         counts = count_loss_items([{"labels": labels, "target_ids": target_ids, "segment_spans": segment_spans}])
         english_tokens, target_tokens, segments = denominators(counts, num_items_in_batch)
-        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
+        prompt = Prompt(prompt_ids, prompt_attention_mask, prompt_token_types, input_ids, attention_mask, sentence_ids)
+        mask = labels != IGNORE_INDEX
 
-        losses, total = {}, torch.zeros((), device=labels.device)
-        if stage.encoder_side:
-            if llm_states is not None:
-                raise ValueError(f"`llm_states` are for stage 3. In stage {self.config.stage} each step changes them.")
-            llm_states, summed = self.read(*prompt, labels, answer_mask, score=True)
-            losses["llm_loss"] = summed / english_tokens
-            total = total + losses["llm_loss"]
-        elif llm_states is None:
-            llm_states = self.answer_states(*prompt, labels)
-        if decoder_side:
+        if llm_states is None or wants_logits:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and config.trains("encoder")):
+                llm: Any = self.run_llm(prompt, labels, mask, executor, score=trains_encoder)
+            llm_states = llm.states
+        if trains_encoder:
+            fields["llm_loss"] = llm.summed_loss / english_tokens
+        if wants_logits:
+            fields["logits"] = unflatten(llm.logits, mask)
+        if output_hidden_states:
+            fields["hidden_states"] = tuple(unflatten(each, mask) for each in llm.hidden_states)
+
+        if trains_decoder:
             assert tgt_lang_ids is not None and tgt_lang_mask is not None and target_ids is not None
-            assert english_ids is not None and english_attention_mask is not None
-            rows, ids, mask = torch.arange(len(labels), device=labels.device), labels[answer_mask], answer_mask
+            assert english_ids is not None and english_attention_mask is not None and llm_states is not None
+            rows, ids = torch.arange(len(labels), device=labels.device), labels[mask]
             if segment_spans is not None:
-                assert target_segments is not None and end_ids is not None
+                assert target_segments is not None and english_segments is not None and end_ids is not None
                 is_segment = segment_spans[..., 1] > 0
                 rows, spans = is_segment.nonzero()[:, 0], segment_spans[is_segment]
-                llm_states, ids, mask = gather_segments(llm_states, ids, answer_mask.sum(1), rows, spans, end_ids)
+                llm_states, ids, mask = gather_segments(llm_states, ids, mask.sum(1), rows, spans, end_ids)
                 target_ids, _ = split_numbered(target_ids, target_segments, IGNORE_INDEX)
-                english_ids, english_attention_mask = split_numbered(
-                    english_ids, english_attention_mask, self.translator.config.pad_token_id
-                )
-            decoder, marker = self.decoder, (tgt_lang_ids[rows, 0], tgt_lang_mask[rows, 0])
-            scores_marker = self.config.scores_language and decoder.family.marker_is_forced
-            target_tokens = target_tokens + segments * scores_marker
+                pad_id = self.translator.config.pad_token_id
+                english_ids, english_attention_mask = split_numbered(english_ids, english_segments, pad_id)
+            decoder = Translator(with_cross_attention(self.translator, self.cross_attention), executor)
+            marker = tgt_lang_ids[rows, 0], tgt_lang_mask[rows, 0]
+            scores_marker = config.scores_language and decoder.family.marker_is_forced
             with self.autocast():
                 memory = unflatten(self.map_states(llm_states, ids), mask)
-                summed = decoder.cross_entropy(memory, mask, *marker, target_ids, scores_marker)
+                decoded: Any = decoder.score(memory, mask, *marker, target_ids, scores_marker)
             english = decoder.own_memory(english_ids, english_attention_mask, *marker)
-            cost = transport_cost(english, english_attention_mask.bool(), memory, mask)
-            losses |= {"decoder_loss": summed / target_tokens, "transport_loss": cost.sum() / segments}
-            total = total + self.config.decoder_loss_weight * losses["decoder_loss"]
-            total = total + self.config.transport_loss_weight * losses["transport_loss"]
-        if total.requires_grad:
-            self._note_training_on_backward(total, stage.encoder_side)
-        output = XBridgeOutput(loss=total, **losses)
+            fields["decoder_loss"] = decoded.summed_loss / (target_tokens + segments * scores_marker)
+            fields["transport_loss"] = (
+                transport_cost(english, english_attention_mask.bool(), memory, mask).sum() / segments
+            )
+            fields["decoder_logits"] = decoded.logits if wants_logits else None
+
+        if has_labels:
+            weights = zip(LOSS_NAMES, (1.0, config.decoder_loss_weight, config.transport_loss_weight), strict=True)
+            fields["loss"] = sum(weight * fields[name] for name, weight in weights if name in fields)
+            if fields["loss"].requires_grad:
+                self._note_training_on_backward(fields["loss"], trains_encoder)
+        output = XBridgeOutput(**fields)
         return output.to_tuple() if return_dict is False else output
 
     @torch.compiler.disable
@@ -239,145 +338,143 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, GenerationMixin):
         """Every loop that trains the bridge, the user's own too, sends a gradient through its loss."""
         loss.register_hook(lambda gradient: self.note_training(encoder_side))
 
-    @torch.no_grad()
-    @attention_for_any_shape()
-    def generate(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        prompt_ids: Tensor,
-        prompt_attention_mask: Tensor,
-        tgt_lang_ids: Tensor | None = None,
-        tgt_lang_mask: Tensor | None = None,
-        end_ids: Tensor | None = None,
-        generation_config: GenerationConfig | None = None,
-        decoder_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Tensor | XBridgeGenerationOutput:
-        """Answers a batch from `XBridgeProcessor`, always through the mappings, and decodes each answer in one piece.
+    def encode(self, input_ids: Tensor, attention_mask: Tensor, sentence_ids: Tensor | None = None) -> Tensor:
+        """Returns the encoder's states, `(batch, seq, hidden)`. It reads each of `sentence_ids` by itself."""
+        encoder: Any = self.get_encoder()
+        if sentence_ids is None or sentence_ids.max() <= 1:
+            return self.executor.run_encoder(encoder, input_ids, attention_mask)
+        ids, mask = split_numbered(input_ids, sentence_ids, encoder.config.pad_token_id)
+        return unflatten(self.executor.run_encoder(encoder, ids, mask.long())[mask], sentence_ids > 0)
 
-        Args:
-            generation_config: the LLM's settings, which `kwargs` such as `max_new_tokens` or `num_beams` override.
-            decoder_kwargs: the decoder's settings, such as `{"num_beams": 4}`.
+    def embed(self, prompt: Prompt) -> LLMInput:
+        """Embeds the prompt, puts any mapped text in its slots, and adds the offsets to the tokens before them."""
+        ids, mask, types = prompt[:3]
+        embeds = self.llm.get_input_embeddings()(ids)
+        if prompt.input_ids is not None and prompt.attention_mask is not None:
+            states = self.encode(prompt.input_ids, prompt.attention_mask, prompt.sentence_ids)
+            with autocast_to(self.llm.dtype, states.device):
+                mapped, offsets = self.encoder_mapping(states, prompt.attention_mask.bool())
+            is_slot = types == TokenType.SOURCE
+            embeds = embeds.masked_scatter(is_slot[..., None], mapped.to(embeds.dtype))
+            if offsets is not None:
+                leads = (types == TokenType.TEXT) & (is_slot.cumsum(1) == 0)
+                index = leads.cumsum(1) - leads.sum(1, keepdim=True) + len(offsets) - 1
+                index = index.where(leads & (index >= 0), len(offsets))
+                embeds = embeds + F.embedding(index, F.pad(offsets, (0, 0, 0, 1))).to(embeds)
+        return LLMInput(embeds, ids, types, mask)
 
-        Returns:
-            The ids for `processor.batch_decode`, ordered by text and then by target language. With
-            `return_dict_in_generate=True`, an `XBridgeGenerationOutput` that holds the English answers too.
-        """
-        for name in (
-            "labels",
-            "shift_labels",
-            "english_ids",
-            "english_attention_mask",
-            "target_ids",
-            "segment_spans",
-            "target_segments",
-        ):
-            kwargs.pop(name, None)  # Seq2SeqTrainer passes the whole training batch
-        settings = generation_xbridge.llm_settings(self, generation_config, prompt_attention_mask, end_ids, kwargs)
-        wants_dict, decodes = settings.return_dict_in_generate, tgt_lang_ids is not None
-        if decodes and not self.config.has_decoder:
-            raise ValueError("This bridge has no decoder and answers in English only. Leave out `tgt_lang`.")
-        if self.config.has_decoder and not (decodes or wants_dict):
-            raise ValueError(
-                "No target language is given. Pass `tgt_lang` to the processor, or `return_dict_in_generate=True` "
-                "here for the English answer alone."
-            )
-        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
-        output = generation_xbridge.answer_in_english(self, prompt, settings, keep_states=decodes, **kwargs)
-        sequences = None if self.config.has_decoder else output.english_sequences
-        if tgt_lang_ids is not None and tgt_lang_mask is not None:
-            sequences = generation_xbridge.write_answers(
-                self, output, tgt_lang_ids, tgt_lang_mask, **decoder_kwargs or {}
-            )
-        return XBridgeGenerationOutput(sequences=sequences, **output) if wants_dict or sequences is None else sequences
-
-    @attention_for_any_shape()
-    def encode(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """The reading encoder's states, `(batch, seq, hidden)`. Each sentence that the mask numbers is read alone."""
-        reader = self.translator if self.encoder is None else self.encoder
-        if attention_mask.max() > 1:
-            ids, mask = split_numbered(input_ids, attention_mask, reader.config.pad_token_id)
-            return unflatten(self.encode(ids, mask.long())[mask], attention_mask > 0)
-        if self.encoder is None:
-            return self._translator().encode(input_ids, attention_mask)
-        reader = reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
-        return reader(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-
-    def embed(self, llm_ids: Tensor, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
-        """The LLM's input for `llm_ids`, with the mapped source text, if there is one, in their slots."""
-        if input_ids is None or attention_mask is None:
-            return self.llm.get_input_embeddings()(token_ids(llm_ids))
-        states = self.encode(input_ids, attention_mask)
-        with autocast_to(self.llm.dtype, states.device):
-            mapped, offsets = self.encoder_mapping(states, attention_mask.bool())
-        return fill_slots(llm_ids, self.llm.get_input_embeddings(), mapped, offsets)
-
-    @attention_for_any_shape()
-    def read(
-        self,
-        input_ids: Tensor | None,
-        attention_mask: Tensor | None,
-        prompt_ids: Tensor,
-        prompt_attention_mask: Tensor,
-        answer_ids: Tensor,
-        answer_mask: Tensor,
-        score: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:
+    def run_llm(
+        self, prompt: Prompt, answer_ids: Tensor, answer_mask: Tensor, executor: XBridgeExecutor, score: bool = False
+    ) -> Scored:
         """Runs the LLM over given answers. Returns the states that predict them and, if asked, their summed loss."""
         # An answer's last token is predicted but never read.
-        ids = torch.cat([prompt_ids, answer_ids[:, :-1]], dim=1)
-        rows = Rows.of(ids, torch.cat([prompt_attention_mask.bool(), answer_mask[:, 1:]], dim=1))
-        predicts_answer = rows.mask & (rows.mask.cumsum(1) >= prompt_attention_mask.sum(1, keepdim=True))
-        embeds = self.embed(rows.ids, input_ids, attention_mask)
-        targets = answer_ids[answer_mask] if score else None
-        return self.llm_runner.read(self.llm_for(input_ids), rows, embeds, predicts_answer, targets)
+        answer = answer_ids[:, :-1], answer_mask[:, 1:], torch.zeros_like(answer_ids[:, 1:])
+        ids, mask, types = (torch.cat(pair, dim=1) for pair in zip(prompt[:3], answer, strict=True))
+        ids, mask, types = (pad_right(each, mask) for each in (ids, mask.bool(), types))
+        predicts_answer = mask & (mask.cumsum(1) >= prompt.prompt_attention_mask.sum(1, keepdim=True))
+        inputs, targets = self.embed(Prompt(ids, mask, types, *prompt[3:])), answer_ids[answer_mask] if score else None
+        return executor.run_llm(self.llm_for(prompt), inputs, self.config.llm_layer, predicts_answer, targets)
 
     @torch.no_grad()
-    def answer_states(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        prompt_ids: Tensor,
-        prompt_attention_mask: Tensor,
-        labels: Tensor,
-        **other_columns: Tensor,
-    ) -> Tensor:
-        """The LLM's states that predict `labels`, row after row without padding: `(answer tokens, hidden)`."""
-        prompt = (input_ids, attention_mask, prompt_ids, prompt_attention_mask)
-        labels = english_labels({"labels": labels, **other_columns})
-        return self.read(*prompt, labels, labels != IGNORE_INDEX)[0]
+    def answer_states(self, **batch: Tensor) -> Tensor:
+        """Runs the LLM alone, so that the decoder side can train on its states several times.
 
-    def llm_for(self, source_ids: Tensor | None) -> PreTrainedModel:
-        """The LLM as mapped text meets it or, with no source, bare."""
-        return self.llm if source_ids is None or self.llm_lora is None else self.llm_lora.applied_to(self.llm)
+        Args:
+            batch: from the processor, with English answers.
+
+        Returns:
+            The states that predict the answers, row after row without padding: `(answer tokens, hidden)`.
+        """
+        labels = english_labels(batch)
+        states = self.run_llm(Prompt.pop_from(batch), labels, labels != IGNORE_INDEX, self.executor).states
+        assert states is not None
+        return states
+
+    def llm_for(self, prompt: Prompt) -> PreTrainedModel:
+        """Returns the LLM with the bridge's LoRA if the prompt has mapped text, and otherwise the bare LLM."""
+        return self.llm if prompt.input_ids is None or self.llm_lora is None else self.llm_lora.applied_to(self.llm)
 
     def map_states(self, llm_states: Tensor, answer_ids: Tensor) -> Tensor:
-        """The decoder's memory for these states and the tokens that they chose."""
+        """Returns the decoder's memory for these states and the tokens that they chose."""
         return self.decoder_mapping(llm_states, self.llm.get_input_embeddings()(answer_ids))
 
-    @property
-    def decoder(self) -> Translator:
-        """The translator's decoder with the bridge's cross-attention in place of its own."""
-        return self._translator().with_cross_attention(self.cross_attention)
-
-    @property
-    def writer(self) -> Translator:
-        """`decoder` all in the translator's type, which saves autocast's conversions at every token."""
-        return self._translator().with_cross_attention(in_dtype(self.cross_attention, self.translator.dtype))
-
-    @property
-    def compiling(self) -> Compiling:
-        """Set its `enabled` to overrule when the backbones' layers are compiled."""
-        return self.llm_runner.compiling
-
-    def _translator(self) -> Translator:
-        is_on = self.compiling.is_on if self.training else self.compiling.is_on_for_inference
-        return Translator(self.translator, is_on(self.translator.device))
-
     def autocast(self) -> torch.autocast:
-        """Lets the fp32 decoder side work inside a translator of lower precision."""
+        """Returns the context in which the fp32 decoder side works inside a translator of lower precision."""
         return autocast_to(self.translator.dtype, self.translator.device)
+
+    def get_encoder(self, modality: str | None = None) -> nn.Module:
+        """Returns the module that reads the source text."""
+        reader = self.translator if self.encoder is None else self.encoder
+        return reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
+
+    def get_decoder(self) -> nn.Module:
+        """Returns the translator's decoder with the bridge's cross-attention or, if there is none, the LLM's body."""
+        has_decoder = self.config.has_decoder
+        return (with_cross_attention(self.translator, self.cross_attention) if has_decoder else self.llm).get_decoder()
 
     def get_input_embeddings(self) -> nn.Module:
         return self.llm.get_input_embeddings()
+
+    @property
+    def compiling(self) -> Any:
+        """Set its `enabled` to overrule when the package's runtime compiles the backbones' layers."""
+        return self.executor.compiling
+
+
+def gather_segments(
+    states: Tensor, ids: Tensor, lengths: Tensor, rows: Tensor, spans: Tensor, end_ids: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Makes each segment look like a whole answer: its own tokens, and then the next state with the end token.
+
+    Args:
+        states: of all answers, end to end, as are their `ids`.
+        lengths: of each answer; `end_ids` is the end token of each.
+        rows: the answer of each segment.
+        spans: `(segments, 2)`, each one's first token in its answer and the token after its last.
+
+    Returns:
+        The segments' states and ids, end to end, and their mask `(segments, longest)`.
+    """
+    start, end = spans[:, :1], spans[:, 1:]
+    mask = length_mask((end - start + 1)[:, 0])
+    places = start + torch.arange(mask.shape[1], device=spans.device)
+    # An answer that was cut off has no next state.
+    picks = (places.minimum(lengths[rows, None] - 1) + (lengths.cumsum(0) - lengths)[rows, None])[mask]
+    is_own = (places < end)[mask]
+    return states[picks], ids[picks].where(is_own, end_ids[rows, None].expand_as(mask)[mask]), mask
+
+
+def english_labels(batch: Mapping[str, Any]) -> Tensor:
+    """The English answers' ids, in a batch from the processor or from `XBridgeCollator`."""
+    return batch.get("shift_labels", batch["labels"])
+
+
+def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
+    """Counts the English tokens, target tokens and segments of the batches of one optimiser step.
+
+    Args:
+        batches: from the processor or from `XBridgeCollator`.
+
+    Returns:
+        The three counts. Sum them over processes, and pass them to `forward` as `num_items_in_batch`.
+    """
+
+    def count(batch: Mapping[str, Any]) -> Tensor:
+        labels, targets = english_labels(batch), batch.get("target_ids")
+        target_tokens = labels.new_tensor(0) if targets is None else (targets != IGNORE_INDEX).sum()
+        spans = batch.get("segment_spans")
+        segments = labels.new_tensor(len(labels)) if spans is None else (spans[..., 1] > 0).sum()
+        return torch.stack([(labels != IGNORE_INDEX).sum(), target_tokens, segments])
+
+    return torch.stack([count(batch) for batch in batches]).sum(0)
+
+
+def denominators(own_counts: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    """What to divide this batch's three summed losses by."""
+    if num_items_in_batch is None:
+        return own_counts
+    counts = torch.as_tensor(num_items_in_batch, device=own_counts.device).flatten()
+    if len(counts) == len(LOSS_NAMES):
+        return counts
+    # The stock Trainer counts only English tokens. This batch's share of those is its weight in all three means.
+    return own_counts * (counts / own_counts[0])

@@ -1,33 +1,45 @@
 """The processor: all tokenising, for training, the pipeline and the command line."""
 
 import html
+import posixpath
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import BatchFeature, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils.hub import resolve_revision
 
-from ...nn.cross_entropy import IGNORE_INDEX
-from ...nn.hub_ready import HUB_OPTIONS
-from ...nn.pretrained import check_revisions, load_config, load_tokenizer
-from ...nn.ragged import pad_ids, pad_numbered
 from ...text.languages import ENGLISH, as_tag, language_name
 from ...text.layout import Layout, pair_segments
-from ...text.normalising import normalise
-from .limits import EXCERPT_CHARACTERS, Texts, check_lengths, check_texts, per_text, targets_per_text, token_limit
-from .processor_storage import StoredProcessor
+from ...text.sentences import normalise
+from ..common.loading import check_revisions, hub_options, load_config, load_tokenizer
+from ..common.mixins import FORMAT_VERSION, HUB_OPTIONS, HubReady, check_format, export_classes
+from ..common.padding import IGNORE_INDEX, pad_ids, pad_numbered
+from .executor import TokenType
 from .prompts import FROM, INTO, SOURCE, TEXT, Context, PromptWriter, default_templates, opening_the_answer
-from .segments import token_range
-from .vocabularies import TranslatorVocabulary, Vocabulary, vocabulary_for
+from .vocabularies import (
+    EXCERPT_CHARACTERS,
+    Texts,
+    TranslatorVocabulary,
+    Vocabulary,
+    check_lengths,
+    check_texts,
+    per_text,
+    targets_per_text,
+    token_limit,
+    token_range,
+    vocabulary_for,
+)
 
 MAX_SEGMENT_TOKENS = 200  # about the longest sentences that NLLB was trained on
 MAX_SOURCE_RATIO = 2  # A source of more tokens than this for each of the LLM's is not translated to see if it fits.
+EXTRA_TOKENIZERS = ("translator_tokenizer", "encoder_tokenizer")
 Chats = Sequence[Sequence[dict[str, str]] | None]
 
 
-class XBridgeProcessor(StoredProcessor):
+class XBridgeProcessor(HubReady, ProcessorMixin):
     """Turns texts and languages into a bridge's inputs, and its outputs into texts.
 
     Args:
@@ -110,6 +122,9 @@ class XBridgeProcessor(StoredProcessor):
             use_chat_template: `False` gives the paper's prompts, as does an LLM that has no chat template.
             revisions: Hub revisions by role, such as `{"llm": "main"}`.
             options: this class's own arguments, such as `prompts`, and Hub options such as `token`.
+
+        Returns:
+            The processor.
         """
         if llm is None:
             raise ValueError("A bridge needs an LLM. Pass `llm=`.")
@@ -131,6 +146,61 @@ class XBridgeProcessor(StoredProcessor):
                 settings[name] = settings[name] | value if isinstance(settings.get(name), dict) else value
         others = tokenizers.get("translator"), tokenizers.get("encoder")
         return cls(tokenizers["llm"], *others, use_decoder=use_decoder, **settings)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **kwargs: Any) -> "XBridgeProcessor":
+        """Loads a saved processor.
+
+        Args:
+            pretrained_model_name_or_path: the bridge's folder or model id.
+            kwargs: Hub options such as `revision`, and arguments of this class that override the saved ones.
+
+        Returns:
+            The processor.
+        """
+        name, options, root = pretrained_model_name_or_path, hub_options(kwargs), kwargs.get("subfolder", "")
+        asking = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
+        options["revision"] = resolve_revision(name, options.get("revision") or "main", **asking)
+        saved, _ = cls.get_processor_dict(name, subfolder=root, **options)
+        check_format(saved.get("format_version", FORMAT_VERSION))
+        tokenizers = {role: kwargs[role] for role in ("tokenizer", *EXTRA_TOKENIZERS) if role in kwargs}
+        if "tokenizer" not in tokenizers:
+            # Trust in the bridge's code is none in its LLM's. With a blank config, the tokenizer needs neither.
+            tokenizers["tokenizer"] = AutoTokenizer.from_pretrained(
+                name, subfolder=root, config=PreTrainedConfig(), **options
+            )
+        for role in (role for role in EXTRA_TOKENIZERS if saved.get(role) and role not in tokenizers):
+            try:
+                tokenizers[role] = AutoTokenizer.from_pretrained(name, subfolder=posixpath.join(root, role), **options)
+            except (OSError, ValueError) as error:
+                raise OSError(
+                    f"The folder {role!r} of {name} is missing or damaged. Restore it, or rebuild the processor with "
+                    "`XBridgeProcessor.from_backbones`."
+                ) from error
+        return cls(**tokenizers, **{key: value for key, value in (saved | kwargs).items() if key in cls.saved_settings})
+
+    @classmethod
+    def get_attributes(cls) -> list[str]:
+        """`ProcessorMixin` saves only the LLM's tokenizer, since the others may be `None`."""
+        return ["tokenizer"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "processor_class": type(self).__name__,
+            "format_version": FORMAT_VERSION,
+            "auto_map": getattr(self, "auto_map", {}),
+            **{name: getattr(self, name) for name in self.saved_settings},
+            **{name: getattr(self, name) is not None for name in EXTRA_TOKENIZERS},
+        }
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> list[str]:
+        folder = Path(save_directory)
+        for name in EXTRA_TOKENIZERS:
+            if (tokenizer := getattr(self, name)) is not None:
+                tokenizer.save_pretrained(folder / name)
+        # Without this entry, AutoProcessor silently returns a bare tokenizer until the package is imported.
+        self.auto_map = export_classes(Path(__file__), {"AutoProcessor": "XBridgeProcessor"}, folder)
+        return super().save_pretrained(str(folder), *args, **kwargs)
 
     @property
     def translator_vocabulary(self) -> TranslatorVocabulary:
@@ -176,6 +246,9 @@ class XBridgeProcessor(StoredProcessor):
             task: the prompt to use in place of the default.
             return_tensors: only `"pt"`.
             padding: accepted for symmetry with tokenizers; the processor always pads.
+
+        Returns:
+            The tensors that the model's `forward` describes.
         """
         if return_tensors != "pt" or padding not in (True, "longest"):
             raise ValueError("The processor returns padded torch tensors only. Drop `return_tensors` and `padding`.")
@@ -183,7 +256,8 @@ class XBridgeProcessor(StoredProcessor):
         sentences = self._sources(texts, per_text(src_lang, "src_lang", len(texts)))
         templates, slots = [self.template(task)] * len(texts), [sum(map(len, row)) for row in sentences]
         batch = self._prompts(texts, templates, slots, context, task)
-        batch["input_ids"], batch["attention_mask"] = pad_numbered(sentences, self.encoder_vocabulary.pad_id)
+        batch["input_ids"], batch["sentence_ids"] = pad_numbered(sentences, self.encoder_vocabulary.pad_id)
+        batch["attention_mask"] = batch["sentence_ids"].sign()
         if english is not None:
             english = check_texts(english, "english", self.limits["llm"], count=len(texts))
             answers = [[*ids, self.end_id] for ids in self.llm_vocabulary.encode(english)]
@@ -198,6 +272,50 @@ class XBridgeProcessor(StoredProcessor):
                 raise ValueError("`text_target` needs its language as `tgt_lang` and its English side as `english`.")
             batch |= self._targets(list(english), text_target, per_text(tgt_lang, "tgt_lang", len(texts)))
         return BatchFeature(batch)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        *,
+        tokenize: bool = False,
+        add_generation_prompt: bool = True,
+        return_dict: bool = True,
+        **kwargs: Any,
+    ) -> str | list[str] | BatchFeature:
+        """Makes the prompt for a chat whose last message, the user's, goes through the mappings.
+
+        Args:
+            conversation: a list of messages with a `role` and a `content`, or a list of such chats. The LLM reads the
+                earlier messages as they are, so they are best in English.
+            tokenize: whether to return the model's inputs, for which `kwargs` must have `src_lang`.
+            add_generation_prompt: only `True`, since a bridge's prompt always ends where the answer starts.
+            return_dict: only `True`, since the model needs more than ids.
+            kwargs: as for calling the processor, such as `src_lang` and `tgt_lang`.
+
+        Returns:
+            The model's inputs. Without `tokenize`, each prompt as text, with `{source}` where the mapped text goes.
+        """
+        if not (add_generation_prompt and return_dict):
+            raise ValueError(
+                "A bridge's prompt is always a whole batch for `generate`. Leave out the option that is False."
+            )
+        is_batch = bool(conversation) and not isinstance(conversation[0], dict)
+        chats = list(conversation) if is_batch else [conversation]
+        if not all(chat and isinstance(chat[-1], dict) and chat[-1].get("role") == "user" for chat in chats):
+            raise ValueError('A chat must end with a message of the form {"role": "user", "content": "some text"}.')
+        texts, context = [chat[-1].get("content") for chat in chats], [chat[:-1] for chat in chats]
+        kwargs = {"task": "answer"} | kwargs
+        if tokenize:
+            return self(texts, context=context, **kwargs)
+        texts, templates = (
+            check_texts(texts, "content", self.limits["llm"]),
+            [self.template(kwargs["task"])] * len(chats),
+        )
+        batch, prompts = self._prompts(texts, templates, [0] * len(chats), context, kwargs["task"]), []
+        for ids, mask, types, _ in zip(*batch.values(), strict=True):
+            start, slot = int(mask.argmax()), int((types == TokenType.SOURCE).nonzero())
+            prompts.append(SOURCE.join(self.llm_vocabulary.decode([ids[start:slot], ids[slot + 1 :]], False)))
+        return prompts if is_batch else prompts[0]
 
     def for_bare_llm(
         self,
@@ -298,8 +416,10 @@ class XBridgeProcessor(StoredProcessor):
         typed = self.llm_vocabulary.encode(texts) if TEXT in templates[0] else [[]] * len(texts)
         prompts = [self._writer.fill(*row) for row in zip(templates, texts, typed, slots, contexts, strict=True)]
         check_lengths((len(prompt) + 1 for prompt in prompts), texts, "llm", self.limits["llm"])
-        ids, mask = pad_ids(prompts, self.llm_vocabulary.pad_id, left=True)
-        return {"prompt_ids": ids, "prompt_attention_mask": mask, "end_ids": torch.full((len(texts),), self.end_id)}
+        ids, mask = pad_ids([[token for token, _ in row] for row in prompts], self.llm_vocabulary.pad_id, left=True)
+        types, _ = pad_ids([[kind for _, kind in row] for row in prompts], TokenType.TEXT, left=True)
+        end_ids = torch.full((len(texts),), self.end_id)
+        return {"prompt_ids": ids, "prompt_attention_mask": mask, "prompt_token_types": types, "end_ids": end_ids}
 
     def _targets(self, english: list[str], text_target: Texts, languages: list[str]) -> dict[str, torch.Tensor]:
         vocabulary, limit = self.translator_vocabulary, self.limits["translator"]
@@ -316,15 +436,20 @@ class XBridgeProcessor(StoredProcessor):
         targets, references = vocabulary.targets(written), vocabulary.sources(said, [ENGLISH] * len(said))
         check_lengths((len(ids) + 1 for ids in targets), written, "translator", limit)
         check_lengths(map(len, references), said, "translator", limit)
-        english_ids, english_mask = pad_numbered(_regroup(references, pairs), vocabulary.pad_id)
+        english_ids, english_segments = pad_numbered(_regroup(references, pairs), vocabulary.pad_id)
         target_ids, target_segments = pad_numbered(_regroup(targets, pairs), IGNORE_INDEX)
-        batch = {"target_ids": target_ids, "english_ids": english_ids, "english_attention_mask": english_mask}
+        batch = {
+            "target_ids": target_ids,
+            "english_ids": english_ids,
+            "english_attention_mask": english_segments.sign(),
+        }
         if pairs != wholes:
             spans = []
             for tokens, row in zip(self.llm_vocabulary.spans(english), pairs, strict=True):
                 ends = [end for _, end in tokens]
                 spans.append([place for part, _ in row for place in token_range(len(ends), ends.__getitem__, *part)])
-            batch |= {"segment_spans": pad_ids(spans, 0)[0].unflatten(1, (-1, 2)), "target_segments": target_segments}
+            batch["segment_spans"] = pad_ids(spans, 0)[0].unflatten(1, (-1, 2))
+            batch |= {"target_segments": target_segments, "english_segments": english_segments}
         return batch
 
 

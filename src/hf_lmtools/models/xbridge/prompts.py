@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from .packing import SOURCE_SLOT, as_context
+from .executor import TokenType
 from .vocabularies import Vocabulary
 
 SOURCE, TEXT, SYSTEM, HISTORY = "{source}", "{text}", "{system}", "{history}"
@@ -17,6 +18,7 @@ JOINED_TEXT = "{joined_text}"
 """Like `{text}`, but tokenised in one piece with the words around it, among which a control token is then text."""
 FROM, INTO = "{source_language}", "{target_language}"
 FIELDS = re.compile(f"({'|'.join(map(re.escape, (SOURCE, TEXT, SYSTEM, HISTORY, USER, ASSISTANT)))})")
+FIELD_TYPES = {SOURCE: TokenType.SOURCE, SYSTEM: TokenType.CONTEXT, HISTORY: TokenType.CONTEXT}
 OPEN_REASONING = re.compile(r"<([\w:]*think\w*|thought|reasoning)>\s*\Z")  # DeepSeek-R1 and its kind
 # Some templates put white space or empty reasoning before a finished answer, though the LLM answers without either.
 NO_CHANNEL = re.compile(r"\s*(<think>\s*</think>\s*)?")
@@ -147,12 +149,15 @@ class PromptWriter:
         self.vocabulary, self.turn = vocabulary, turn
         self._markup: dict[str, list[int]] = {}
 
-    def fill(self, template: str, text: str, text_ids: list[int], source_length: int, context: Context) -> list[int]:
-        values = {TEXT: text_ids, SOURCE: [SOURCE_SLOT] * (source_length + 1)}  # one more for the boundary
+    def fill(
+        self, template: str, text: str, text_ids: list[int], source_length: int, context: Context
+    ) -> list[tuple[int, TokenType]]:
+        """Returns the prompt's ids, each with its type."""
+        values = {TEXT: text_ids, SOURCE: [self.vocabulary.pad_id] * (source_length + 1)}  # One is for the boundary.
         for field, ids in {SYSTEM: self._system(context), HISTORY: self._history(context)}.items():
             if ids and field not in template:
                 raise ValueError(f"This prompt has no {field}. Pass `task='answer'`, or add that field to the prompt.")
-            values[field] = list(map(as_context, ids))
+            values[field] = ids
             template = template if ids else template.replace(field, "")
         for part in FIELDS.split(template):
             if JOINED_TEXT in part:
@@ -164,12 +169,14 @@ class PromptWriter:
 
     def _history(self, context: Context) -> list[int]:
         turns = (dict(zip((USER, ASSISTANT), self.vocabulary.encode(turn), strict=True)) for turn in context.turns)
-        return [token for turn in turns for token in self._substitute(self.turn, turn)]
+        return [token for turn in turns for token, _ in self._substitute(self.turn, turn)]
 
-    def _substitute(self, template: str, values: dict[str, list[int]]) -> list[int]:
-        ids = []
+    def _substitute(self, template: str, values: dict[str, list[int]]) -> list[tuple[int, TokenType]]:
+        tokens = list[tuple[int, TokenType]]()
         for part in filter(None, FIELDS.split(template)):
             if part not in values and part not in self._markup:
                 self._markup[part] = self.vocabulary.encode_markup(part)
-            ids += values[part] if part in values else self._markup[part]
-        return ids
+            tokens += zip(
+                values[part] if part in values else self._markup[part], repeat(FIELD_TYPES.get(part, TokenType.TEXT))
+            )
+        return tokens

@@ -1,19 +1,20 @@
-"""Turns text into ids for each backbone, and knows how each translator family marks languages."""
+"""Turns text into each backbone's ids within its limits, and knows how each translator family marks languages."""
 
 import json
 import re
 import threading
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from tokenizers.models import Unigram
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, T5Tokenizer
+from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, T5Tokenizer
 
-from ...nn.ragged import pad_ids
 from ...text.languages import as_tag, parse_tag, resolve_code
+from ..common.padding import pad_ids
 
 # Tokenizers keep their options as mutable state, so two threads must not be inside one at once.
 _TOKENIZER_LOCK = threading.Lock()
@@ -150,6 +151,13 @@ class TranslatorVocabulary(EncoderVocabulary):
         markers = {tag: self.target_marker(tag) for tag in set(tags)}
         return pad_ids([markers[tag] for tag in tags], self.pad_id, left=True)
 
+    def translation_inputs(self, texts: Sequence[str], sources: Sequence[str], targets: Sequence[str]) -> BatchFeature:
+        """Returns the arguments of a bridge's `translate` for these texts, their languages, and the wanted ones."""
+        tensors = *pad_ids(self.sources(texts, sources), self.pad_id), *self.padded_markers(targets)
+        return BatchFeature(
+            dict(zip(("input_ids", "attention_mask", "tgt_lang_ids", "tgt_lang_mask"), tensors, strict=True))
+        )
+
     def targets(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*ids, self.tokenizer.eos_token_id] for ids in self.encode(texts)]
 
@@ -200,3 +208,70 @@ def vocabulary_for(tokenizer: PreTrainedTokenizerBase) -> EncoderVocabulary:
         return MadladVocabulary(tokenizer, {tag[1]: encode(tag[0]) for tag in tags})
     prompts = {code: encode(f"translate English to {name}:") for code, name in T5_LANGUAGES.items()}
     return TranslatorVocabulary(tokenizer, prompts)
+
+
+Texts = str | Sequence[str]
+
+UNSTATED_LIMIT = 1_000_000
+# No tokenizer averages this on real text, so a longer one is refused without the time it takes to tokenise it.
+MAX_CHARACTERS_PER_TOKEN = 32
+EXCERPT_CHARACTERS = 40
+
+
+def token_limit(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig | None = None) -> int:
+    text_config = config if config is None or config.is_encoder_decoder else config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", None) or UNSTATED_LIMIT
+    return int(min(tokenizer.model_max_length, positions))
+
+
+def per_text(languages: Texts | None, name: str, count: int, hint: str = "") -> list[str]:
+    tags = [languages] * count if languages is None or isinstance(languages, str) else list(languages)
+    if len(tags) != count:
+        raise ValueError(f"`{name}` has {len(tags)} entries for {count} texts. Pass one, or one a text.{hint}")
+    if not all(isinstance(tag, str) for tag in tags):
+        raise ValueError(f"A language is missing. Pass `{name}`, such as 'de' or 'deu_Latn'.")
+    return cast(list[str], tags)
+
+
+def targets_per_text(tgt_lang: Texts | None, tgt_langs: Sequence[str] | None, count: int) -> list[list[str]]:
+    if tgt_langs is None:
+        return [[tag] for tag in per_text(tgt_lang, "tgt_lang", count, " For several a text, use `tgt_langs`.")]
+    if tgt_lang is not None or isinstance(tgt_langs, str) or not tgt_langs:
+        raise ValueError("Pass either `tgt_lang`, or a list of languages as `tgt_langs`.")
+    return [list(tgt_langs)] * count
+
+
+def check_texts(texts: Texts, name: str, limit: int, count: int | None = None) -> list[str]:
+    """Returns the texts as a list, without white space around them."""
+    texts = [texts] if isinstance(texts, str) else list(texts)
+    if count is not None and len(texts) != count:
+        raise ValueError(f"`{name}` has {len(texts)} entries for {count} texts. Pass one for each.")
+    if not texts:
+        raise ValueError(f"`{name}` is an empty list. Pass at least one text.")
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise ValueError(f"`{name}[{index}]` is {text!r}. Pass strings only.")
+        if not text.strip():
+            raise ValueError(f"`{name}[{index}]` is empty. Remove it or fill it in.")
+        if len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
+            raise _too_long(text, f"{len(text)} characters, far past the limit of {limit} tokens")
+    return [text.strip() for text in texts]
+
+
+def check_lengths(lengths: Iterable[int], texts: Sequence[str], role: str, limit: int) -> None:
+    for length, text in zip(lengths, texts, strict=True):
+        if length > limit:
+            raise _too_long(text, f"it needs {length} of the {role}'s tokens, and the limit is {limit}")
+
+
+def _too_long(text: str, size: str) -> ValueError:
+    return ValueError(f"The text {text[:EXCERPT_CHARACTERS]!r}... is too long: {size}. Split it into shorter texts.")
+
+
+def token_range(count: int, end_of: Callable[[int], int], start: int, end: int) -> tuple[int, int]:
+    """Which of `count` tokens touch these characters, given where in the text each token ends."""
+    # Each `end_of` decodes a text, and most segments are a whole answer.
+    tokens, near_end = range(count), max(count - 3, 0)
+    first = 0 if end_of(0) > start else bisect_right(tokens, start, key=end_of)
+    last = bisect_left(tokens, end, near_end if end_of(near_end) < end else 0, key=end_of)
+    return first, min(last + 1, count)

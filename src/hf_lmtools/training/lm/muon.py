@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ...nn.precision import fast_dtype
+from ...models.common.loading import fast_dtype
 
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -37,8 +37,8 @@ class MuonAdamW(torch.optim.AdamW):
             {"params": [parameter for parameter in trained.values() if parameter.ndim <= 1], "weight_decay": 0.0},
             {"params": matrices, "muon_momentum": momentum},
         ]
-        super().__init__(groups, lr, betas, eps, weight_decay, fused=True)
-        self._step_supports_amp_scaling = False  # or fp16's scaler would leave it to us to skip an overflowed step
+        # With `fused=True` as an argument, fp16's scaler would leave it to us to skip an overflowed step.
+        super().__init__([group | {"fused": True} for group in groups], lr, betas, eps, weight_decay)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -60,17 +60,17 @@ class MuonAdamW(torch.optim.AdamW):
         for matrix in matrices:
             if not self.state[matrix]:  # AdamW looks for a "step" when it loads a state
                 self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
-        momenta, gradients = [self.state[matrix]["momentum"] for matrix in matrices], [each.grad for each in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - group["muon_momentum"])
-        nesterov = torch.stack(torch._foreach_lerp(gradients, momenta, group["muon_momentum"]))
+        beta = group["muon_momentum"]
+        momenta = torch.stack([self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - beta) for matrix in matrices])
+        nesterov = torch.stack([matrix.grad for matrix in matrices]).lerp_(momenta, beta)
         # Under FSDP, each process orthogonalises the whole matrices, and keeps its own rows of the result.
         whole = nesterov.full_tensor() if isinstance(nesterov, DTensor) else nesterov
         updates = orthogonalise(whole.to(fast_dtype(whole.device))).to(whole.dtype)
         if isinstance(nesterov, DTensor):
             updates = distribute_tensor(updates, nesterov.device_mesh, nesterov.placements, src_data_rank=None)
-        torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
         scale = ADAMW_UPDATE_RMS * max(matrices[0].shape) ** 0.5
-        torch._foreach_add_(matrices, updates.unbind(), alpha=-group["lr"] * scale)
+        for matrix, update in zip(matrices, updates.unbind(), strict=True):
+            matrix.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * scale)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.utils.data import Dataset, SequentialSampler
+from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
 from ...data.packed_text import ShuffledPasses
+from ...models.common.loading import fast_dtype
 from ...models.lmtools.backbone import LMToolsModel
 from ...models.lmtools.modeling_lmtools import LMToolsWithHead, model_for
-from ...nn.precision import fast_dtype
 from ..options import option
 from ..trainer import BaseTrainer
 from .muon import MuonAdamW
@@ -64,19 +64,22 @@ class LMTrainer(BaseTrainer):
             )
         return super().create_optimizer(model)
 
-    def _get_train_sampler(self, train_dataset: Dataset | None = None) -> Any:
-        rows = self.train_dataset if train_dataset is None else train_dataset
-        return SequentialSampler(rows) if isinstance(rows, ShuffledPasses) else super()._get_train_sampler(rows)
+    def get_train_dataloader(self) -> DataLoader:
+        if isinstance(self.train_dataset, ShuffledPasses):  # It shuffles itself.
+            self.args.train_sampling_strategy = "sequential"
+        return super().get_train_dataloader()
 
-    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         """Takes the labels that are no target out of the batches, so that they add up to exactly one large batch."""
+        return super().get_batch_samples(map(self._with_scored_labels, epoch_iterator), num_batches, device)
+
+    def _with_scored_labels(self, batch: dict[str, Any]) -> dict[str, Any]:
         model = next((module for module in self.model.modules() if isinstance(module, LMToolsWithHead)), None)
-        for batch in batch_samples:
-            if model is not None and "labels" in batch and "shift_labels" not in batch:
-                batch["labels"] = model.scored_labels(
-                    batch["labels"], batch.get("attention_mask"), batch.get("position_ids")
-                )
-        return super()._get_num_items_in_batch(batch_samples, device)
+        if model is not None and "labels" in batch and "shift_labels" not in batch:
+            batch["labels"] = model.scored_labels(
+                batch["labels"], batch.get("attention_mask"), batch.get("position_ids")
+            )
+        return batch
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         if (backbone := self._backbone()) is not None:
@@ -104,7 +107,7 @@ class LMTrainer(BaseTrainer):
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         if prediction_loss_only and self._backbone() is not None:
-            inputs = {**inputs, "skip_logits": True}
+            inputs = self._with_scored_labels({**inputs, "skip_logits": True})
         return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:

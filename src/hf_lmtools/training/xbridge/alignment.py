@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from tqdm.auto import tqdm
 
 from ...data.corpus import Corpus
+from ...models.common.padding import length_mask, pad_ids
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.vocabularies import EncoderVocabulary, Vocabulary
-from ...nn.ragged import batches_by_length, length_mask, pad_ids
+from ...runtime.batching import batches_by_length
 from ...text.languages import ENGLISH
 
 MAX_LINKS = 32  # a token, or memory would grow with the square of the sentences' length

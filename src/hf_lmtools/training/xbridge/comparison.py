@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from transformers import AutoModelForSeq2SeqLM
 
 from ...data.corpus import Corpus
-from ...metrics.translation import translation_scores
+from ...evaluation.scoring import References, generate_and_score
+from ...metrics.translation import chrf
+from ...models.common.loading import default_device
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ...models.xbridge.plain_translation import translate_plainly
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...models.xbridge.translators import Translator
 from ...models.xbridge.vocabularies import TranslatorVocabulary
-from ...nn.precision import default_device
-from ...pipelines.answering import answer_texts
+from ...pipelines.engines import translate_plainly
 from ...text.languages import ENGLISH, parse_tag
 
 
@@ -34,13 +35,14 @@ def compare_with_plain_translation(model: Bridge, processor: XBridgeProcessor, c
     for source in languages:
         texts = corpus.sources[source]
         targets = [ENGLISH, *(language for language in languages if language != source and processor.use_decoder)]
-        answers = answer_texts(model, processor, texts, src_lang=source, tgt_langs=targets, route="mappings")
-        plain = _plain_translator(model, processor, texts, source)
-        for column, target in enumerate(targets):
-            outputs = [row[column]["generated_text"] for row in answers]
-            chrf = translation_scores(outputs, references[target])["chrf"]
-            plain_chrf = translation_scores(plain(target), references[target])["chrf"] if plain else None
-            directions.append(Direction(source, target, chrf, plain_chrf, outputs))
+        right, plain = (
+            [References(tag, references[tag]) for tag in targets],
+            _plain_translator(model, processor, texts, source),
+        )
+        results = generate_and_score(model, processor, texts, right, {"chrf": chrf}, src_lang=source, route="mappings")
+        for target, result in zip(targets, results, strict=True):
+            plain_chrf = chrf(plain(target), references[target], target).value if plain else None
+            directions.append(Direction(source, target, result.scores["chrf"].value, plain_chrf, result.outputs))
     return directions
 
 
@@ -49,9 +51,7 @@ def _plain_translator(
 ) -> Callable[[str], list[str]] | None:
     """The translator alone or, if a T5 reads for it, that model into English and the translator from there."""
     if model.encoder is None:
-        return lambda target: translate_plainly(
-            model.translator, processor.translator_vocabulary, texts, source, target
-        )
+        return lambda target: translate_plainly(model, processor, texts, source, target)
     vocabulary, language = processor.encoder_vocabulary, parse_tag(source)
     if not (isinstance(vocabulary, TranslatorVocabulary) and language and model.encoder.config.model_type == "t5"):
         return None
@@ -62,11 +62,13 @@ def _plain_translator(
     if type(vocabulary) is TranslatorVocabulary:  # Flan-T5 takes its instruction in words
         instruction = vocabulary.encode_markup(f"translate {language.language_name()} to English:")
         vocabulary = TranslatorVocabulary(vocabulary.tokenizer, {ENGLISH: instruction})
-    english = translate_plainly(reader.to(model.device), vocabulary, texts, source, ENGLISH)
+    inputs = vocabulary.translation_inputs(texts, [source] * len(texts), [ENGLISH] * len(texts)).to(model.device)
+    ids = Translator(reader.to(model.device).requires_grad_(False), model.executor).translate(**inputs)
+    english = [text.strip() for text in vocabulary.decode(ids, skip_special_tokens=True)]
 
     def translate(target: str) -> list[str]:
         if target == ENGLISH:
             return english
-        return translate_plainly(model.translator, processor.translator_vocabulary, english, ENGLISH, target)
+        return translate_plainly(model, processor, english, ENGLISH, target)
 
     return translate

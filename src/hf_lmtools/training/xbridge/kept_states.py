@@ -14,7 +14,7 @@ from ...data.collator import XBridgeCollator
 from ...data.corpus import Row
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
-from ...nn.ragged import batches_by_length
+from ...runtime.batching import batches_by_length
 
 STATE_BUFFER_GIB = 4.0
 SAMPLED_WEIGHTS, TEXTS_AT_ONCE = 4, 4096

@@ -14,6 +14,7 @@ from ..run_folder import RunFolder
 from .recipe import Phase, Recipe
 from .trainer import XBridgeTrainer, XBridgeTrainingArguments
 
+DECODER_PHASES = ("stage1_decoder", "stage3")
 SHARED_ARGUMENTS: dict[str, Any] = {"adam_beta2": 0.98, "warmup_steps": 0.03, "logging_steps": 25}
 
 
@@ -21,14 +22,15 @@ def plan_phases(
     recipe: Recipe, has_decoder: bool, folder: RunFolder, processes: int
 ) -> dict[str, tuple[str, XBridgeTrainingArguments]]:
     """The task and the arguments of each phase that runs, made first so that a mistake in them shows at once."""
-    stages = {"stage1": 1 if recipe.joint else 2, "stage1_decoder": 3, "stage2": 2, "stage3": 3}
+    stages = {"stage1": (1, None if recipe.joint else "encoder"), "stage1_decoder": (1, "decoder")}
     phases = {}
-    for name, stage in stages.items():  # Apart, stage 1's two sides are stages 2 and 3 on translation data.
+    for name, (stage, side) in (stages | {"stage2": (2, None), "stage3": (3, None)}).items():
         phase: Phase = getattr(recipe, name)
-        if not recipe.why_skipped(name) and phase.max_steps != 0 and (has_decoder or stage != 3):
+        if not recipe.why_skipped(name) and phase.max_steps != 0 and (has_decoder or name not in DECODER_PHASES):
             arguments: dict[str, Any] = {
                 "output_dir": str(folder.work / name),
                 "stage": stage,
+                "side": side,
                 "eval_strategy": "steps",
                 "fp16": recipe.dtype == "float16" and not uses_cpu(recipe.training),  # Its gradients need scaling.
                 "learning_rate": phase.learning_rate,
@@ -40,7 +42,7 @@ def plan_phases(
                 "save_steps": phase.save_steps,
                 "decoder_warm_start_steps": recipe.warm_start.decoder_steps if name == "stage1_decoder" else 0,
             }
-            task = "translate" if name.startswith("stage1") else "answer"
+            task = "translate" if stage == 1 else "answer"
             phases[name] = task, XBridgeTrainingArguments(**SHARED_ARGUMENTS | arguments | trainer_arguments(recipe))
     return phases
 

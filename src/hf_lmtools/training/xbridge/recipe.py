@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...models.common.loading import DTYPES
 from ...models.xbridge.configuration_xbridge import XBridgeConfig
-from ...nn.precision import DTYPES
 from ..options import check_names, check_positive, check_training
 from .routes import METRICS, TRANSLATION_METRICS
 from .trainer import XBridgeTrainingArguments
 
 NOT_IN_A_BRIDGES_RECIPE = {
-    "stage": "Each phase has its own.",
+    **dict.fromkeys(("stage", "side"), "Each phase has its own."),
     "decoder_warm_start_steps": "Set `warm_start.decoder_steps`.",
     "label_smoothing_factor": "A bridge computes its own losses.",
     **dict.fromkeys(

@@ -3,15 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from ...data.collator import chat_of, pick
 from ...data.corpus import Row
+from ...evaluation.scoring import References, generate_and_score
 from ...metrics.answers import accuracy, rouge_l
 from ...metrics.score import Metric, Score
 from ...metrics.translation import chrf, chrf_plus_plus
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
-from ...pipelines.answering import answer_texts
 from ...pipelines.routing import CASCADE, DIRECT, MAPPINGS, Router
 from ...text.languages import ENGLISH, is_english, same_language
 
@@ -44,16 +45,10 @@ def choose_routes(
     def score(route: str, rows: list[Row], language: str) -> Score:
         references = [row["english" if is_english(language) else "target"] for row in rows]
         longest = max(map(len, processor.llm_vocabulary.encode([row["english"] for row in rows] + references)))
-        answers = answer_texts(
-            model,
-            processor,
-            [chat_of(row) for row in rows],
-            src_lang=[row["src_lang"] for row in rows],
-            tgt_lang=language,
-            route=route,
-            max_new_tokens=None if processor.task == "translate" else longest + SPARE_TOKENS,
-        )
-        return measure([answer["generated_text"] for (answer,) in answers], references, language)
+        options: dict[str, Any] = {"src_lang": [row["src_lang"] for row in rows], "route": route}
+        options["max_new_tokens"] = None if processor.task == "translate" else longest + SPARE_TOKENS
+        chats, right = list(map(chat_of, rows)), [References(language, references)]
+        return generate_and_score(model, processor, chats, right, {"score": measure}, **options)[0].scores["score"]
 
     for (side, language), group in _groups(rows, processor.task == "translate", rows_per_language):
         routes = [route for route in (CASCADE, DIRECT, MAPPINGS) if router.can_take(side, route, language)]

@@ -13,12 +13,12 @@ from transformers import set_seed
 
 from ...data.cache import digest
 from ...data.corpus import Corpus
-from ...models.xbridge.llm_lora import lora_config
+from ...models.common.loading import weight_checksum
+from ...models.xbridge.loading_xbridge import lora_config
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
-from ...models.xbridge.opening import open_bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.prompts import PLAIN_TURN
-from ...nn.checksum import weight_checksum
+from ...pipelines.loading import open_bridge
 from ...text.detection import general_label
 from ...text.languages import ENGLISH, match_code
 from ...text.profiles import fit_profile

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ...models.common.modules import is_quantised, is_sharded, is_spread
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ...nn.placement import is_quantised, is_sharded, is_spread
 
 
 def shard_llm(bridge: XBridgeForConditionalGeneration, device: torch.device) -> None:
@@ -24,7 +24,7 @@ def shard_llm(bridge: XBridgeForConditionalGeneration, device: torch.device) -> 
             "changed or under `get_peft_model`. Leave the option out, or load the LLM plainly."
         )
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    for layer in llm.get_submodule(bridge.llm_runner.layers_name):
+    for layer in llm.get_submodule(bridge.executor.layers_name):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
     llm.has_sharded_layers = True
 

@@ -8,21 +8,22 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from accelerate.utils import broadcast, gather_object
+from accelerate.utils import broadcast, gather_object, send_to_device
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
 from ...data.collator import XBridgeCollator
-from ...models.xbridge.losses import LOSS_NAMES, count_loss_items, english_labels
-from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
-from ...models.xbridge.packing import Packing, Rows
+from ...models.common.modules import is_sharded
+from ...models.common.padding import IGNORE_INDEX, pad_ids
+from ...models.xbridge.modeling_xbridge import (
+    LOSS_NAMES,
+    XBridgeForConditionalGeneration,
+    count_loss_items,
+    english_labels,
+)
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
-from ...models.xbridge.stages import STAGES
-from ...nn.cross_entropy import IGNORE_INDEX
-from ...nn.placement import is_sharded
-from ...nn.ragged import pad_ids
 from ..options import check_positive, option
 from ..trainer import BaseTrainer
 from .kept_states import STATE_BUFFER_GIB, KeptStates, rows_that_fit
@@ -36,14 +37,16 @@ from .warm_start import warm_start_decoder
 class XBridgeTrainingArguments(TrainingArguments):
     """`TrainingArguments`, and what is particular to a bridge."""
 
-    stage: int | None = option(None, "The stage to train. By default, the model's current one.")
+    stage: int | None = option(None, "The paper's stage to train. By default, the model's current one.")
+    side: str | None = option(None, "In stage 1, trains only this side: encoder or decoder.")
     state_passes: int | None = option(
-        None, "In stage 3, passes over the kept LLM states before they are replaced. By default, one an epoch."
+        None,
+        "For the decoder side alone, passes over the kept LLM states before they go. By default, one per epoch.",
     )
-    state_buffer_rows: int = option(4096, "In stage 3, the most rows whose LLM states a process keeps.")
+    state_buffer_rows: int = option(4096, "For the decoder side alone, the most rows whose states a process keeps.")
     state_buffer_gib: float = option(STATE_BUFFER_GIB, "The most memory that those states, or a warm start's, take.")
     decoder_warm_start_steps: int = option(
-        0, "In stage 3, steps of regression that fit a new decoder mapping on the first kept states."
+        0, "Steps of regression that fit a new decoder mapping on the first kept states."
     )
     scored_rows: int = option(64, "Validation rows whose generated answers are scored at each evaluation.")
     shown_rows: int = option(2, "Validation rows whose answers are printed at each evaluation.")
@@ -73,7 +76,8 @@ class XBridgeTrainer(BaseTrainer):
     """Trains a bridge on rows of text (see `XBridgeCollator`). Pass the processor as `processing_class`.
 
     Beyond the stock `Trainer`, it averages each loss over its own count across accumulation steps and processes,
-    logs the three losses, scores generated answers at each evaluation, and in stage 3 runs the LLM only once a row.
+    logs the three losses, scores generated answers at each evaluation, and runs the LLM only once per row
+    where the decoder side trains alone.
     """
 
     def __init__(
@@ -89,8 +93,10 @@ class XBridgeTrainer(BaseTrainer):
         # Plain TrainingArguments work too, with the class's defaults for the rest.
         self.options = args if isinstance(args, XBridgeTrainingArguments) else XBridgeTrainingArguments
         self.bridge = model.get_base_model() if hasattr(model, "get_base_model") else model
-        if self.options.stage is not None:
-            self.bridge.set_stage(self.options.stage)
+        if self.options.stage is not None or self.options.side is not None:
+            self.bridge.set_stage(
+                self.bridge.config.stage if self.options.stage is None else self.options.stage, self.options.side
+            )
         if self.options.compile_layers is not None:
             self.bridge.compiling.enabled = self.options.compile_layers
         if data_collator is None:
@@ -110,11 +116,11 @@ class XBridgeTrainer(BaseTrainer):
             )
         self.kept_states: KeptStates | None = None
         self._loss_sums: dict[str, Tensor] = {}
-        self._last_logged_step = 0
+        self._summed_steps = 0
 
     @property
     def _trains_decoder_side(self) -> bool:
-        return STAGES[self.bridge.config.stage].decoder_side and self.bridge.config.has_decoder
+        return self.bridge.config.trains("decoder")
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if training and model is self.model and is_sharded(self.bridge.llm):
@@ -122,7 +128,7 @@ class XBridgeTrainer(BaseTrainer):
         return super()._wrap_model(model, training, dataloader)
 
     def get_train_dataloader(self) -> DataLoader:
-        self.kept_states, self._schedule = None, None
+        self.kept_states, self._schedule, self._loss_sums, self._summed_steps = None, None, {}, 0
         shuffles_rows = self.args.train_sampling_strategy == "random" and hasattr(self.train_dataset, "__len__")
         if not (shuffles_rows and isinstance(self.data_collator, XBridgeCollator)):
             return super().get_train_dataloader()
@@ -145,13 +151,19 @@ class XBridgeTrainer(BaseTrainer):
         )
 
     def _expect_work(self, batch: dict[str, Any], count: float) -> None:
-        prompts = Packing.of(Rows.of(batch["prompt_ids"], batch["prompt_attention_mask"]))
-        tokens = len(prompts.to_packed) + int((english_labels(batch) != IGNORE_INDEX).sum())
+        prompts = batch["prompt_ids"], batch["prompt_token_types"], batch["prompt_attention_mask"]
+        tokens = self.bridge.executor.prompt_tokens(*prompts) + int((english_labels(batch) != IGNORE_INDEX).sum())
         passes = 1 if self._llm_states_are_fixed() else 2  # forward, and back to the inputs
-        self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.llm_runner.flops_a_token
+        self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.executor.flops_per_token
 
     def _batches_an_epoch(self) -> int:
-        return math.ceil(len(self.train_dataset) / (self._train_batch_size * self.args.world_size))
+        return math.ceil(len(self.train_dataset) / (self._batch_size() * self.args.world_size))
+
+    def _batch_size(self) -> int:
+        """Returns the rows of one process's batch, which `auto_find_batch_size` may have lowered."""
+        return self.get_total_train_batch_size(self.args) // (
+            self.args.gradient_accumulation_steps * self.args.world_size
+        )
 
     def _total_batches(self) -> float:
         if self.args.max_steps > 0:
@@ -159,7 +171,7 @@ class XBridgeTrainer(BaseTrainer):
         return self.args.num_train_epochs * self._batches_an_epoch()
 
     def _plan(self) -> Schedule:
-        args, rows, batch_size = self.args, len(self.train_dataset), self._train_batch_size
+        args, rows, batch_size = self.args, len(self.train_dataset), self._batch_size()
         total, per_epoch = self._total_batches(), self._batches_an_epoch()
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
         most_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
@@ -182,7 +194,7 @@ class XBridgeTrainer(BaseTrainer):
         return rows_that_fit(self.processing_class, self.train_dataset, token_bytes, self.options.state_buffer_gib)
 
     def _llm_states_are_fixed(self) -> bool:
-        return not STAGES[self.bridge.config.stage].encoder_side
+        return not self.bridge.config.trains("encoder")
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor | None = None
@@ -209,15 +221,22 @@ class XBridgeTrainer(BaseTrainer):
                 broadcast([parameter.data for parameter in self.bridge.decoder_mapping.parameters()])
         return self.kept_states.gather(rows)
 
-    def _get_num_items_in_batch(self, batch_samples: list[dict[str, Any]], device: torch.device) -> Tensor | None:
-        if not batch_samples:
-            return None
-        counts = self.accelerator.reduce(count_loss_items(batch_samples).to(device), "sum")
-        return counts.expand(max(1, self.args.n_gpu), -1)  # DataParallel hands each GPU one row
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        """Returns one optimiser step's batches, and the counts that each of their three losses is averaged over."""
+        if not (batches := list(islice(epoch_iterator, num_batches))):
+            return batches, None
+        self._summed_steps += 1
+        return batches, self._count(batches)
+
+    def _count(self, batches: list[dict[str, Any]]) -> Tensor:
+        counts = self.accelerator.reduce(count_loss_items(batches).to(self.args.device), "sum")
+        return counts.expand(max(1, self.args.n_gpu), -1)  # DataParallel hands each GPU one row.
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        if not model.training:  # Trainer has counted only the English tokens.
+            num_items_in_batch = self._count([inputs])
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training:
             for name in LOSS_NAMES:
@@ -227,23 +246,19 @@ class XBridgeTrainer(BaseTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            steps = self.state.global_step - self._last_logged_step
+            steps = self._summed_steps
             logs |= {
                 name: self.accelerator.reduce(total, "sum").item() / steps for name, total in self._loss_sums.items()
             }
-            self._loss_sums, self._last_logged_step = {}, self.state.global_step
+            self._loss_sums, self._summed_steps = {}, 0
         super().log(logs, start_time)
-
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._loss_sums, self._last_logged_step = {}, self.state.global_step  # not 0 when resuming
-        return super()._prepare_for_training(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
         if prediction_loss_only or not self.options.predict_with_generate:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        loss, inputs = super().prediction_step(model, inputs, True)[0], self._prepare_inputs(inputs)
+        loss, inputs = super().prediction_step(model, inputs, True)[0], send_to_device(inputs, self.args.device)
         settings: dict[str, Any] = {"num_beams": self.options.generation_num_beams, "return_dict_in_generate": True}
         output: Any = self.bridge.generate(**inputs, **settings, max_new_tokens=self.options.generation_max_length)
         if "target_ids" in inputs:

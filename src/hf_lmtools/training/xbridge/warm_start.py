@@ -10,11 +10,11 @@ from transformers import get_linear_schedule_with_warmup
 
 from ...data.collator import pick
 from ...data.corpus import Corpus, Row
+from ...models.common.loading import autocast_to
+from ...models.common.padding import pad_ids
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration as Bridge
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.translators import Translator
-from ...nn.precision import autocast_to
-from ...nn.ragged import pad_ids
 from ...text.languages import ENGLISH
 from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, gloss, on_device, pool_onto_llm_tokens, token_counts
 from .kept_states import STATE_BUFFER_GIB
@@ -68,7 +68,7 @@ def warm_start_decoder(
     """
     vocabulary, answer_ids, filled = processor.translator_vocabulary, [], 0
     all_targets = llm_states.new_empty(len(llm_states), model.translator.config.d_model, dtype=model.translator.dtype)
-    translator = Translator(model.translator)
+    translator = Translator(model.translator, model.executor)
     # T5's states depend on the target language, and their mean serves all languages far better than any one does.
     languages = list(dict.fromkeys(pick(row["tgt_lang"], 0) for row in rows))
     languages = languages[: 1 if translator.family.marker_is_forced else MAX_AVERAGED_LANGUAGES]
