@@ -18,14 +18,14 @@ from hf_lmtools.training.options import uses_cpu
 
 MODELS = [f"kuleshov-group/bd3lm-owt-block_size{size}" for size in (4, 8, 16)]
 VALIDATION_SET = "hub:Skylion007/openwebtext@train[-100000:]"
-DOCUMENTS_A_GROUP = 1000
+DOCUMENTS_PER_GROUP = 1000
 
 
 def cut_into_windows(documents: list[str], tokenizer: Any, length: int) -> np.ndarray:
     """As BD3-LM's evaluation does: an end token after each document, and each group's last few tokens dropped."""
     groups = []
-    for start in range(0, len(documents), DOCUMENTS_A_GROUP):
-        rows = tokenizer(documents[start : start + DOCUMENTS_A_GROUP], add_special_tokens=False, verbose=False)
+    for start in range(0, len(documents), DOCUMENTS_PER_GROUP):
+        rows = tokenizer(documents[start : start + DOCUMENTS_PER_GROUP], add_special_tokens=False, verbose=False)
         ids = np.concatenate([[*row, tokenizer.eos_token_id] for row in rows["input_ids"]])
         groups.append(ids[: len(ids) - len(ids) % length].reshape(-1, length))
     if not len(windows := np.concatenate(groups)):

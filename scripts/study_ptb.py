@@ -79,14 +79,14 @@ def run_ours(ptb: Path, *changes: dict[str, Any], test: bool = True) -> dict[str
         recipe = recipe_for(ptb, folder, *changes)
         result = train_lm(recipe)
     model, config, length = result.model, result.model.config, recipe.sequence_length
-    tokens_a_step = recipe.batch_size * length
+    tokens_per_step = recipe.batch_size * length
     row = {
         "parameters": model.num_parameters(),
         "seconds": time.perf_counter() - started,
         "training seconds": result.history[-1]["train_runtime"],
         "validation": result.scores["perplexity"],
         "targets a row": length - 1 if config.objective == "causal" else length * config.mask_probability,
-        "curve": [(log["step"] * tokens_a_step, log["eval_loss"]) for log in result.history if "eval_loss" in log],
+        "curve": [(log["step"] * tokens_per_step, log["eval_loss"]) for log in result.history if "eval_loss" in log],
     }
     for stretch in STRETCHES[: 1 if config.position_embedding_type == "learned" else None] if test else ():
         text = PackedText(split(ptb, "test"), result.tokenizer, config, stretch * length)

@@ -29,7 +29,7 @@ from hf_lmtools import LMTrainer, LMTrainingArguments, log_likelihood, read_docu
 from hf_lmtools.likelihood.lattice import shown_in
 from hf_lmtools.models.common.loading import default_device
 
-BLOCK_SIZES, STATES_A_TOKEN, LENGTH = (4, 8, 16), 64, 64
+BLOCK_SIZES, STATES_PER_TOKEN, LENGTH = (4, 8, 16), 64, 64
 SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "dropout": 0.0}
 SIZES: dict[str, dict[str, Any]] = {
     "gpu": {"recipe": {"epochs": 24}, "passages": 256, "samples": 16_384},
@@ -92,7 +92,7 @@ def score(ptb: Path, size: str, folder: Path, block_size: int) -> dict[str, Any]
     for (name, options), (column, steps) in product(methods.items(), columns.items()):
         if (name.startswith("DUEL") and column == "T = n") or (steps == 1 and name != "default"):
             continue  # the same as another cell
-        result = log_likelihood(model, **texts, steps=steps, budget=STATES_A_TOKEN * block_size, **options)
+        result = log_likelihood(model, **texts, steps=steps, budget=STATES_PER_TOKEN * block_size, **options)
         error = max(result.lower_error, result.upper_error) / result.num_tokens
         cells = {
             name: result.perplexity_upper if result.exact else [result.perplexity_lower, result.perplexity_upper, error]

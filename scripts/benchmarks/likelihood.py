@@ -50,7 +50,7 @@ def sampled_orders(model: Any, rows: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def one_state_a_call(model: Any, rows: torch.Tensor, stride: int) -> None:
+def one_state_per_call(model: Any, rows: torch.Tensor, stride: int) -> None:
     """Over a cached prefix. It takes every `stride`-th state, since all take equally long."""
     rows, cache = rows.to(DEVICE), DynamicCache()
     states = (torch.arange(2**BLOCK - 1, device=DEVICE)[:, None] >> torch.arange(BLOCK, device=DEVICE) & 1).bool()
@@ -101,7 +101,7 @@ def cases(args: Any) -> Iterator[Case]:
         yield Case(baseline := f"{label}: 64 + 64 orders", partial(rate, sampled_orders, *size))
         yield Case(f"{label}: exact", partial(rate, package, *size, block_size=BLOCK), baseline)
     stride, size = 15, ("diffusion", LOOP_TEXTS, LONG)
-    loop = partial(rate, one_state_a_call, *size, share=1 / stride, stride=stride)
+    loop = partial(rate, one_state_per_call, *size, share=1 / stride, stride=stride)
     yield Case(baseline := "blocks of 8: one state a call", loop)
     yield Case("blocks of 8: exact", partial(rate, package, *size), baseline)
     if ON_GPU:

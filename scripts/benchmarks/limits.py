@@ -42,8 +42,8 @@ def decoding(weights: int, rows: int, steps: int, dtype: torch.dtype) -> Work:
 
 @dataclass
 class Limits:
-    flops_a_second: dict[torch.dtype, float]
-    bytes_a_second: float
+    flops_per_second: dict[torch.dtype, float]
+    bytes_per_second: float
 
     @classmethod
     def measure(cls) -> "Limits":
@@ -70,9 +70,10 @@ class Limits:
 
     def seconds(self, work: Sequence[Work]) -> float:
         return sum(
-            max(each.flops / self.flops_a_second[each.dtype], each.bytes_read / self.bytes_a_second) for each in work
+            max(each.flops / self.flops_per_second[each.dtype], each.bytes_read / self.bytes_per_second)
+            for each in work
         )
 
     def __str__(self) -> str:
-        rates = (f"{rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.flops_a_second.items())
-        return ", ".join([*rates, f"{self.bytes_a_second / 1e9:,.0f} GB/s"]).replace("torch.", "")
+        rates = (f"{rate / 1e9:,.0f} GFLOP/s in {dtype}" for dtype, rate in self.flops_per_second.items())
+        return ", ".join([*rates, f"{self.bytes_per_second / 1e9:,.0f} GB/s"]).replace("torch.", "")

@@ -45,7 +45,7 @@ def rows(packed: bool) -> list[dict[str, torch.Tensor]]:
     return made
 
 
-def flops_a_token(model: Any) -> float:
+def flops_per_token(model: Any) -> float:
     """Of a forward pass, without attention. The masked objectives score only some tokens, and one reads each twice."""
     config = model.config
     reads, scores = {"masked": (1, 0.15), "block_diffusion": (2, 0.5)}.get(getattr(config, "objective", ""), (1, 1))
@@ -67,7 +67,7 @@ def train(
             LMTrainer(model, LMTrainingArguments(**shared), None, rows(packed)).train()
 
     watch = timed_training(run, WARM_UP_STEPS, STEPS)
-    return watch.measurement(tokens, "tokens", Work(3 * flops_a_token(model) * tokens, fast_dtype()))
+    return watch.measurement(tokens, "tokens", Work(3 * flops_per_token(model) * tokens, fast_dtype()))
 
 
 def train_by_command() -> Measurement:

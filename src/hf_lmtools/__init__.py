@@ -1,9 +1,19 @@
 """Importing this package registers its models, processor and pipeline with Transformers."""
 
-# ruff: noqa: F405
-
-import importlib
-from typing import TYPE_CHECKING, Any
+# `Trainer` imports `datasets` and PEFT, which takes a second, so these load when one of their names is first used.
+__lazy_modules__ = [
+    "hf_lmtools.training.likelihood_callback",
+    "hf_lmtools.training.lm.muon",
+    "hf_lmtools.training.lm.recipe",
+    "hf_lmtools.training.lm.run",
+    "hf_lmtools.training.lm.trainer",
+    "hf_lmtools.training.lm.validation",
+    "hf_lmtools.training.xbridge.recipe",
+    "hf_lmtools.training.xbridge.routes",
+    "hf_lmtools.training.xbridge.run",
+    "hf_lmtools.training.xbridge.trainer",
+    "hf_lmtools.training.xbridge.warm_start",
+]
 
 from transformers import (
     AutoConfig,
@@ -54,9 +64,17 @@ from .models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration, co
 from .models.xbridge.processing_xbridge import XBridgeProcessor
 from .pipelines.xbridge import XBridgePipeline
 from .text.rendering import translate_document
-
-if TYPE_CHECKING:
-    from .training.public import *  # noqa: F403
+from .training.likelihood_callback import LikelihoodCallback
+from .training.lm.muon import MuonAdamW
+from .training.lm.recipe import LMRecipe
+from .training.lm.run import train_lm
+from .training.lm.trainer import LMTrainer, LMTrainingArguments
+from .training.lm.validation import loss_per_token
+from .training.xbridge.recipe import Phase, Recipe, WarmStart
+from .training.xbridge.routes import choose_routes
+from .training.xbridge.run import train_bridge
+from .training.xbridge.trainer import XBridgeTrainer, XBridgeTrainingArguments
+from .training.xbridge.warm_start import warm_start_encoder
 
 __all__ = [
     "Corpus",
@@ -122,13 +140,6 @@ __all__ = [
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def __getattr__(name: str) -> Any:
-    """`Trainer` imports `datasets` and PEFT, which takes a second that those who do not train can keep."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".training.public", __name__), name)
 
 
 runtime.install()

@@ -9,7 +9,7 @@ from tests.models.foreign.helpers import FIXTURES, dit_tokenizer
 
 
 def test_windows_run_across_documents_but_not_across_groups(monkeypatch):
-    monkeypatch.setattr(study_openwebtext, "DOCUMENTS_A_GROUP", 2)
+    monkeypatch.setattr(study_openwebtext, "DOCUMENTS_PER_GROUP", 2)
     tokenizer = AutoTokenizer.from_pretrained(FIXTURES / "xbridge/llama")
     windows = study_openwebtext.cut_into_windows(["ab", "cdefg", "hij"], tokenizer, 4)
     assert tokenizer.batch_decode(windows) == ["ab<|end_of_text|>c", "defg", "hij<|end_of_text|>"]

@@ -16,7 +16,7 @@ def token_answers(network: Network, start_ids: list[int], windows: Sequence[Wind
     counts, found = [window.stop - window.first for window in windows], [np.empty(0)] * len(windows)
     waiting = sorted(range(len(rows)), key=lambda index: len(rows[index]))
     while waiting:
-        batch = [waiting.pop() for _ in range(min(network.rows_a_call(len(rows[waiting[-1]])), len(waiting)))]
+        batch = [waiting.pop() for _ in range(min(network.rows_per_call(len(rows[waiting[-1]])), len(waiting)))]
         ids, _ = pad_ids([rows[index] for index in batch], 0)  # no token sees the padding on its right
         read = [row * ids.shape[1] + len(rows[index]) + np.arange(-counts[index], 0) for row, index in enumerate(batch)]
         targets = np.concatenate([windows[index].ids[windows[index].first : windows[index].stop] for index in batch])

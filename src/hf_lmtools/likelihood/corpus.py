@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from .subjects import ScoredModel, Tokens
+from .scored_model import ScoredModel, Tokens
 from .windows import Text
 
 TEXTS_AT_ONCE = 256

@@ -34,13 +34,13 @@ class Piece(NamedTuple):
         return Piece(self.block, self.shown[which], self.wanted[which], self.answers[which])
 
 
-def in_batches(pieces: Sequence[Piece], states_a_batch: Callable[[Piece], int]) -> Iterator[list[Piece]]:
-    """Cuts pieces where a batch is full. `states_a_batch` tells from a batch's first piece how many states it takes."""
+def in_batches(pieces: Sequence[Piece], states_per_batch: Callable[[Piece], int]) -> Iterator[list[Piece]]:
+    """Cuts pieces where a batch is full. `states_per_batch` gives a batch's size from its first piece."""
     batch: list[Piece] = []
     for piece in pieces:
         while len(piece.shown):
             if not batch:
-                room = states_a_batch(piece)
+                room = states_per_batch(piece)
             taken, piece = piece.states(slice(room)), piece.states(slice(room, None))
             batch.append(taken)
             if not (room := room - len(taken.shown)):
@@ -105,7 +105,7 @@ class FullAttention(Denoiser):
         pieces.sort(key=self._length, reverse=True)
         groups = [pieces] if self.network.can_pad else [list(group) for _, group in groupby(pieces, self._length)]
         for group in groups:
-            for batch in in_batches(group, lambda piece: self.network.rows_a_call(self._length(piece))):
+            for batch in in_batches(group, lambda piece: self.network.rows_per_call(self._length(piece))):
                 self._run(batch)
 
     def _run(self, pieces: list[Piece]) -> None:
@@ -160,18 +160,18 @@ class BlockCausal(Denoiser):
         return (piece.block.first - piece.block.window.start) // self.block_size * self.block_size
 
     def _fill(self, pieces: list[Piece]) -> None:
-        def copies_a_row(piece: Piece) -> int:
+        def copies_per_row(piece: Piece) -> int:
             return max(min(max(self._prefix(piece) // 2, MIN_ROW_TOKENS), MAX_ROW_TOKENS) // self.block_size, 1)
 
         def window_row(piece: Piece) -> int:
             return self.row_of[id(piece.block.window)]
 
         pieces.sort(key=lambda piece: (window_row(piece), -piece.block.first))
-        rows = [row for _, group in groupby(pieces, window_row) for row in in_batches(list(group), copies_a_row)]
+        rows = [row for _, group in groupby(pieces, window_row) for row in in_batches(list(group), copies_per_row)]
         rows.sort(key=lambda row: -self._prefix(row[0]))
         start = 0
         while start < len(rows):
-            batch = rows[start : start + self.network.rows_a_call(copies_a_row(rows[start][0]) * self.block_size)]
+            batch = rows[start : start + self.network.rows_per_call(copies_per_row(rows[start][0]) * self.block_size)]
             self._run(batch, self.network.tensor(np.array([window_row(row[0]) for row in batch])))
             start += len(batch)
 

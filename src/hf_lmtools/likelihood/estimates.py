@@ -6,12 +6,11 @@ of networks, and the states of many blocks can share one call.
 
 from collections.abc import Generator
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from .bounds import Floats
 from .lattice import Bools
 
-Returned = TypeVar("Returned")
 LOG_W, CONFIDENCE, MARGIN = range(3)
 """The last axis of the answers. The latter two are the likeliest token's probability, and its lead over the next."""
 
@@ -23,7 +22,7 @@ class Request(NamedTuple):
     """The hidden positions whose answers are read. The head runs on these alone."""
 
 
-Estimator = Generator[Request, Floats, Returned]
+type Estimator[Returned] = Generator[Request, Floats, Returned]
 """Is sent `(blocks, states, n, answers)`. Only exact scoring takes several blocks at once."""
 
 

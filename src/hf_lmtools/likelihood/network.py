@@ -17,9 +17,9 @@ from .bounds import Floats
 from .lattice import Ints
 
 # Enough to keep a GPU's matrix units busy, and few enough to stay near a CPU's caches.
-TOKENS_A_CALL = {"cpu": 2048, "other": 32_768}
+TOKENS_PER_CALL = {"cpu": 2048, "other": 32_768}
 LOGITS_AT_ONCE = {"cpu": 2**23, "other": 2**27}
-FIXED_TOKENS_A_CALL = 8192
+FIXED_TOKENS_PER_CALL = 8192
 MAX_WHOLE_LOGITS, UNKNOWN_VOCABULARY = 2**27, 2**16
 LOG_ZERO = -1e9  # finite, so that sums and differences stay numbers
 
@@ -47,7 +47,7 @@ class Network:
         weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
         self.device = torch.device("cpu") if weight is None else weight.device
         self._kind = "cpu" if self.device.type == "cpu" else "other"
-        self.tokens_a_call, self.vocabulary = TOKENS_A_CALL[self._kind], UNKNOWN_VOCABULARY
+        self.tokens_per_call, self.vocabulary = TOKENS_PER_CALL[self._kind], UNKNOWN_VOCABULARY
         self.has_own_head = self.sees_ahead = False
         if isinstance(model, PreTrainedModel):
             self._probe()
@@ -58,11 +58,11 @@ class Network:
     def with_fixed_calls(self) -> "Network":
         """Ignores `batch_size`, and so makes calls small enough for any model that fits the device."""
         fixed = copy.copy(self)
-        fixed.batch_size, fixed.tokens_a_call = None, min(self.tokens_a_call, FIXED_TOKENS_A_CALL)
+        fixed.batch_size, fixed.tokens_per_call = None, min(self.tokens_per_call, FIXED_TOKENS_PER_CALL)
         return fixed
 
-    def rows_a_call(self, length: int) -> int:
-        tokens = self.tokens_a_call
+    def rows_per_call(self, length: int) -> int:
+        tokens = self.tokens_per_call
         if not self.has_own_head:
             tokens = min(tokens, MAX_WHOLE_LOGITS // self.vocabulary)
         return self.batch_size or max(tokens // length, 1)

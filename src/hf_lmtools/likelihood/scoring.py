@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from .._version import __version__
 from ..models.foreign.conventions import Stated
 from ..runtime.attention import attention_for_any_shape
+from .batching import score_parts
 from .block_scores import BlockScores, figures_of
 from .corpus import ScoredCorpus
 from .estimates import Tally
@@ -18,9 +19,8 @@ from .exact import RULES
 from .lattice import Ints
 from .loading import load_model, load_tokenizer
 from .result import LikelihoodResult, TextScore, rests_on_few_draws, warnings_about
+from .scored_model import CAUSAL, FULL_ATTENTION, ScoredModel, in_eval_mode
 from .settings import Settings, check_counts
-from .subjects import CAUSAL, FULL_ATTENTION, ScoredModel, in_eval_mode
-from .waves import score_parts
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from ..models.xbridge.vocabularies import token_range
 from ..runtime.batching import batches_by_length, rows_at_once
 from ..text.rendering import Written
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Sentence = tuple[str, str, str]
 """A text, its language, and the language wanted."""
 TEMPLATE_TOKENS = 64
@@ -168,7 +166,7 @@ def translate_plainly(
     ]
 
 
-def _in_batches(
+def _in_batches[Item, Result](
     run: Callable[[list[Item]], Sequence[Result]],
     items: Sequence[Item],
     texts: Sequence[str],

@@ -11,7 +11,7 @@ from ..models.common.modules import is_on_one_device
 LLM_ROWS, TRANSLATOR_ROWS = 32, 64
 MAX_GPU_ROWS, GPU_MEMORY_SHARE = 512, 0.25
 MAX_CPU_LLM_ROWS, MAX_CPU_TRANSLATOR_ROWS, CPU_ROOM = 64, 256, 2 * 2**30
-WIDTHS_OF_ACTIVATIONS, BYTES_A_LOGIT = 12, 12  # held for a token while the prompts are read; over all its copies
+WIDTHS_OF_ACTIVATIONS, BYTES_PER_LOGIT = 12, 12  # held for a token while the prompts are read; over all its copies
 
 
 def rows_at_once(model: PreTrainedModel, tokens: int, copies: int = 1) -> int:
@@ -41,7 +41,7 @@ def row_bytes(model: PreTrainedModel, tokens: int) -> int:
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
     cache = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_width
     a_token = (cache + WIDTHS_OF_ACTIVATIONS * config.hidden_size) * model.dtype.itemsize
-    return tokens * a_token + BYTES_A_LOGIT * config.vocab_size
+    return tokens * a_token + BYTES_PER_LOGIT * config.vocab_size
 
 
 def batches_by_length(texts: Sequence[str], size: int | Callable[[str], int]) -> list[list[int]]:

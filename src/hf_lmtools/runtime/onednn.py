@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..models.common.loading import fast_dtype
-from ..models.common.modules import Module, unwrapped, with_modules
+from ..models.common.modules import unwrapped, with_modules
 from ..models.lmtools.heads import Head
 from .fallback import runs_plainly, works
 
@@ -61,7 +61,7 @@ def _suits(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return is_plain and is_inference and states.is_cpu and states.shape[:-1].numel() >= MIN_ROWS
 
 
-def with_blocked_weights(model: Module) -> Module:
+def with_blocked_weights[Module: nn.Module](model: Module) -> Module:
     """Returns a view for one call of `generate`, or the model itself where that would not gain.
 
     The view reads a copy of the weights in oneDNN's blocked layout, which each decoding step would otherwise make anew.

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, update_wrapper
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def is_spread(model: nn.Module) -> bool:
@@ -46,7 +44,7 @@ def loaded_parameters(model: nn.Module) -> Iterator[Tensor]:
             yield layer._hf_hook.weights_map[own_name]
 
 
-def unwrapped(module: Module) -> Module:
+def unwrapped[Module: nn.Module](module: Module) -> Module:
     """Returns a view that runs its class's own `forward`. Accelerate's wrapper would run the original module."""
     view = object.__new__(type(module))  # FSDP's classes refuse `copy.copy`.
     vars(view).update({name: each.copy() if isinstance(each, dict) else each for name, each in vars(module).items()})
@@ -62,11 +60,11 @@ def _placed_forward(view: Any, *args: Any, **kwargs: Any) -> Any:
     return view._hf_hook.post_forward(view, type(view).forward(view, *args, **kwargs))
 
 
-def with_module(root: Module, path: str, replacement: nn.Module) -> Module:
+def with_module[Module: nn.Module](root: Module, path: str, replacement: nn.Module) -> Module:
     return with_modules(root, {path: replacement})
 
 
-def with_modules(root: Module, replacements: Mapping[str, nn.Module]) -> Module:
+def with_modules[Module: nn.Module](root: Module, replacements: Mapping[str, nn.Module]) -> Module:
     """Copies only the modules on the way down to each path."""
     below: dict[str, dict[str, nn.Module]] = {}
     for path, replacement in replacements.items():
@@ -78,13 +76,13 @@ def with_modules(root: Module, replacements: Mapping[str, nn.Module]) -> Module:
     return view
 
 
-def with_forward(module: Module, forward: Callable[..., Any]) -> Module:
+def with_forward[Module: nn.Module](module: Module, forward: Callable[..., Any]) -> Module:
     view = unwrapped(module)
     view.forward = forward
     return view
 
 
-def in_dtype(module: Module, dtype: torch.dtype) -> Module:
+def in_dtype[Module: nn.Module](module: Module, dtype: torch.dtype) -> Module:
     """Returns a view with converted copies of the weights, for inference only."""
     view = with_modules(module, {name: in_dtype(child, dtype) for name, child in module.named_children()})
     for name, weight in module.named_parameters(recurse=False):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -16,7 +16,7 @@ from . import dit, llada
 from .conventions import BLOCK, FULL, Conventions
 from .stored_weights import StoredWeights, renamed
 
-Fields: TypeAlias = dict[str, Any]
+type Fields = dict[str, Any]
 """What a config.json holds."""
 
 ABOUT_THE_CODE = ("model_type", "architectures", "auto_map", "attn_implementation", "transformers_version")

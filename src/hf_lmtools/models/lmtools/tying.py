@@ -1,7 +1,7 @@
 """Tying and untying a trained model's head, and seeing what a head does."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,17 +9,15 @@ from torch import Tensor
 from .configuration_lmtools import LMToolsConfig
 from .modeling_lmtools import LMToolsWithHead
 
-Model = TypeVar("Model", bound=LMToolsWithHead)
 
-
-def untie_head(model: Model) -> Model:
+def untie_head[Model: LMToolsWithHead](model: Model) -> Model:
     """Gives the head a table of its own, with any correction folded in. Works in place, and changes no output."""
     model.lm_head.fold_correction()
     return _record_head(model, tied=False, rank=0)
 
 
 @torch.no_grad()
-def tie_head(model: Model, rank: int = 0) -> Model:
+def tie_head[Model: LMToolsWithHead](model: Model, rank: int = 0) -> Model:
     """Makes the embedding table the head, in place, plus the correction of this rank that is nearest to the old head.
 
     Nearest is in the least-squares sense. At a rank of `hidden_size`, no output changes.
@@ -35,7 +33,7 @@ def tie_head(model: Model, rank: int = 0) -> Model:
     return _record_head(model, tied=True, rank=rank)
 
 
-def _record_head(model: Model, tied: bool, rank: int) -> Model:
+def _record_head[Model: LMToolsWithHead](model: Model, tied: bool, rank: int) -> Model:
     model.config.tie_word_embeddings, model.config.head_correction_rank = tied, rank
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys()
     return model

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from transformers import (
@@ -36,7 +36,7 @@ from ..common.loading import (
 from ..common.modules import execution_device, is_quantised, is_spread
 from .translators import family_of
 
-Backbone: TypeAlias = str | Path | PreTrainedModel
+type Backbone = str | Path | PreTrainedModel
 
 SUB_CONFIGS = {"llm": "text_config", "translator": "translator_config", "encoder": "encoder_config"}
 SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")

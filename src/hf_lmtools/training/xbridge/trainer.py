@@ -156,7 +156,7 @@ class XBridgeTrainer(BaseTrainer):
         passes = 1 if self._llm_states_are_fixed() else 2  # forward, and back to the inputs
         self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.executor.flops_per_token
 
-    def _batches_an_epoch(self) -> int:
+    def _batches_per_epoch(self) -> int:
         return math.ceil(len(self.train_dataset) / (self._batch_size() * self.args.world_size))
 
     def _batch_size(self) -> int:
@@ -168,11 +168,11 @@ class XBridgeTrainer(BaseTrainer):
     def _total_batches(self) -> float:
         if self.args.max_steps > 0:
             return self.args.max_steps * self.args.gradient_accumulation_steps
-        return self.args.num_train_epochs * self._batches_an_epoch()
+        return self.args.num_train_epochs * self._batches_per_epoch()
 
     def _plan(self) -> Schedule:
         args, rows, batch_size = self.args, len(self.train_dataset), self._batch_size()
-        total, per_epoch = self._total_batches(), self._batches_an_epoch()
+        total, per_epoch = self._total_batches(), self._batches_per_epoch()
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
         most_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
         # A block holds whole optimiser steps, so that a step has the same rows however it is split into batches.

@@ -13,8 +13,8 @@ from . import exact, guided, orders
 from .causal import token_answers
 from .denoisers import Denoiser
 from .estimates import LOG_W, Estimator, Tally
+from .scored_model import BLOCK_CAUSAL, CAUSAL, ScoredModel
 from .settings import Settings
-from .subjects import BLOCK_CAUSAL, CAUSAL, ScoredModel
 from .windows import Block, Window
 
 MAX_ENTRIES = 2**22  # of the answers that a wave holds
