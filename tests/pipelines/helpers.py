@@ -1,4 +1,4 @@
-"""What users type, and what must come back whatever the models make of the words."""
+"""Lists inputs with the parts that must survive translation, however badly the models translate the words."""
 
 import re
 

@@ -40,14 +40,14 @@ def ending_translations(pipe):
 
 
 def prompts_of(pipe, monkeypatch):
-    prompts, ask = [], Engines.ask_llm
+    prompts, ask = [], Engines.generate_with_llm
 
     def record(self, inputs, *args, **options):
         ids = inputs["prompt_ids"][0]
         prompts.append(pipe.processor.tokenizer.decode(ids[inputs["prompt_token_types"][0] != 1]))
         return ask(self, inputs, *args, **options)
 
-    monkeypatch.setattr(Engines, "ask_llm", record)
+    monkeypatch.setattr(Engines, "generate_with_llm", record)
     return prompts
 
 
@@ -277,7 +277,7 @@ def test_threads_with_different_languages_share_one_pipeline(pipe):
     ids=range(10),
 )
 def test_a_mistake_anywhere_stops_the_call_before_any_generation(pipe, monkeypatch, last, options, message):
-    monkeypatch.setattr(Engines, "ask_llm", None)
+    monkeypatch.setattr(Engines, "generate_with_llm", None)
     monkeypatch.setattr(Engines, "translate", None)
     with pytest.raises(ValueError, match=message):
         pipe([*GERMAN, last], **{"src_lang": "de", "batch_size": 1, **options})

@@ -77,7 +77,7 @@ def test_a_profile_overrules_the_identifier_only_where_that_mistook_the_training
     assert detect_language("Gestern war das Wetter viel zu schlecht.", codes, (), profiles).language == "deu_Latn"
 
 
-def test_a_short_message_leans_to_what_is_expected_and_doubt_is_told():
+def test_a_short_message_favours_the_expected_language_and_a_guess_gets_a_warning():
     codes = [*CODES, "nld_Latn"]
     assert [detect_language("Hallo", codes, [tag]).language for tag in ("de", "nl")] == ["deu_Latn", "nld_Latn"]
-    assert "could not be told" in detect_language("Taxi", codes).doubt
+    assert "is uncertain" in detect_language("Taxi", codes).warning

@@ -1,1 +1,1 @@
-"""A web page to try a bridge and the likelihood."""
+"""Serves a web page for trying a bridge and the likelihood scorer."""

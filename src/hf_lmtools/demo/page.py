@@ -1,4 +1,4 @@
-"""The page. What users and models write is shown as it is, never as Markdown or HTML."""
+"""Builds the Gradio page. Text from users and models is shown verbatim, and never rendered as Markdown or HTML."""
 
 import html
 from collections.abc import Iterator
@@ -8,28 +8,33 @@ from typing import Any
 import gradio as gr
 
 from ..likelihood.scoring import log_likelihood
+from ..pipelines.requests import Messages
 from ..pipelines.routing import ROUTES
 from ..pipelines.xbridge import XBridgePipeline
 from ..text.languages import language_name
 
 MAX_SCORED_CHARACTERS = 2000
-# From likely to surprising, by whole nats a token.
+# A block's colour is indexed by its negative log-likelihood, in whole nats per token.
 SHADES = ["green", "green", "lime", "lime", "yellow", "yellow", "orange", "orange", "red"]
 CSS = ".verbatim .message .prose, .verbatim .token .text { white-space: pre-wrap }"
-Messages = list[dict[str, Any]]
 
 
 def serve(page: gr.Blocks, host: str = "127.0.0.1", port: int | None = None) -> str:
     """Starts the server and returns its address. The page loads nothing from elsewhere, and opens no tunnel."""
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])
-    looks: dict[str, Any] = {"theme": theme, "css": CSS, "footer_links": [], "ssr_mode": False}
-    return page.launch(server_name=host, server_port=port, share=False, quiet=True, prevent_thread_lock=True, **looks)[
-        1
-    ]
+    options: dict[str, Any] = {"theme": theme, "css": CSS, "footer_links": [], "ssr_mode": False, "quiet": True}
+    _, address, _ = page.launch(server_name=host, server_port=port, share=False, prevent_thread_lock=True, **options)
+    return address
 
 
 def build_page(bridge: XBridgePipeline | None, scorer: tuple[Any, Any] | None, **generation: Any) -> gr.Blocks:
-    """`scorer` is a language model and its tokenizer."""
+    """Returns a page with a tab for each model that is given.
+
+    Args:
+        bridge: the pipeline for the chat tab.
+        scorer: a language model and its tokenizer, for the likelihood tab.
+        generation: further options for each call of the pipeline.
+    """
     with gr.Blocks(title="hf-lmtools", analytics_enabled=False) as page:
         if bridge is not None:
             with gr.Tab("Bridge"):
@@ -41,10 +46,10 @@ def build_page(bridge: XBridgePipeline | None, scorer: tuple[Any, Any] | None, *
 
 
 @contextmanager
-def _mistakes_shown() -> Iterator[None]:
+def _errors_shown() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:  # it may quote the user, and Gradio renders it as HTML
+    except ValueError as error:  # The message may quote the user, and Gradio renders it as HTML.
         raise gr.Error(html.escape(str(error)), print_exception=False) from None
 
 
@@ -69,7 +74,7 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
         request, answer = {"role": "user", "content": text}, {"role": "assistant", "content": "", "english_text": ""}
         options = {"src_lang": source.strip() or None, "tgt_lang": target.strip() or None, "task": task, "route": route}
         shown, warnings = [*history, request, answer], []
-        with _mistakes_shown():
+        with _errors_shown():
             if not text.strip():
                 raise ValueError("The message is empty. Type something first.")
             for piece in bridge.stream([*history, request] if task == "answer" else text, **options, **generation):
@@ -78,13 +83,8 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
                 languages = " to ".join(language_name(piece[side]) for side in ("src_lang", "tgt_lang"))
                 note = f"{languages}, by {piece['route']}" + ", cut at the token limit" * piece["truncated"]
                 warnings += piece["warnings"]
-                yield (
-                    shown,
-                    _escaped(shown, "content"),
-                    _escaped(shown, "english_text"),
-                    "",
-                    "\n".join([note, *warnings]),
-                )
+                chats = _escaped(shown, "content"), _escaped(shown, "english_text")
+                yield shown, *chats, "", "\n".join([note, *warnings])
 
     text.submit(reply, [history, text, source, target, task, route], [history, *panes, text, status])
     for pane in panes:
@@ -92,25 +92,25 @@ def _bridge_tab(bridge: XBridgePipeline, generation: dict[str, Any]) -> None:
 
 
 def _escaped(messages: Messages, field: str) -> Messages:
-    """A chat pane renders HTML even where it renders no Markdown."""
+    """Returns one field of the messages, escaped, because a chat pane renders HTML even with Markdown turned off."""
     return [{"role": each["role"], "content": html.escape(each.get(field) or each["content"])} for each in messages]
 
 
 def _likelihood_tab(model: Any, tokenizer: Any) -> None:
     text = gr.Textbox(label="Text", max_lines=12, max_length=MAX_SCORED_CHARACTERS, submit_btn="Score")
     size = gr.Number(0, label="Block size", info="0 for the model's own", precision=0, minimum=0)
-    blocks = gr.HighlightedText(label="Nats a token, block by block; lower is likelier", elem_classes="verbatim")
+    blocks = gr.HighlightedText(label="Nats per token, block by block; lower is likelier", elem_classes="verbatim")
     total = gr.Textbox(label="The whole text", interactive=False)
 
     def score(text: str, block_size: int | None) -> tuple[Any, str]:
-        with _mistakes_shown():
+        with _errors_shown():
             if len(text) > MAX_SCORED_CHARACTERS:
                 raise ValueError(f"The page scores up to {MAX_SCORED_CHARACTERS} characters. Use `eval likelihood`.")
             result = log_likelihood(model, [text], tokenizer, block_size=block_size or None)
         ids, done, parts, colours = list[int](), 0, list[Any](), {}
         for block in result.texts[0].blocks:
             ids += block.ids
-            so_far = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")  # a character may span two blocks
+            so_far = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")  # A character may span two blocks.
             best, worst = (-end / len(block.ids) for end in (block.upper, block.lower))
             parts.append((so_far[done:], label := _range(best, worst)))
             done, colours[label] = len(so_far), SHADES[int(min(worst, len(SHADES) - 1))]

@@ -1,1 +1,1 @@
-"""From texts to answers."""
+"""Implements the "xbridge" pipeline: request checks, routing, batching and streaming."""

@@ -1,4 +1,4 @@
-"""The models' part in answering: any number of short texts in, batches of similar length, texts out."""
+"""Runs a bridge's models on any number of short texts, in batches of similar length."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,28 +15,32 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.translators import RowLimit
 from ..models.xbridge.vocabularies import token_range
 from ..runtime.batching import batches_by_length, rows_at_once
-from ..text.rendering import Written
+from ..text.rendering import TextOutput
 
 Sentence = tuple[str, str, str]
-"""A text, its language, and the language wanted."""
+"""Holds a text, its source language and its target language."""
+Segment = tuple["Draft", int, int]
+"""Holds a draft, and the start and end of a range of its characters."""
+OnStep = Callable[[str, Callable[[], "Draft"]], None]
+"""Is called after each token with the text so far, and with a function that returns it as a `Draft`."""
 TEMPLATE_TOKENS = 64
 
 
 @dataclass
 class Draft:
-    """What the LLM wrote, or was shown as its answer, with the states that chose each of `ids` if they were kept."""
+    """Holds the text that the output side starts from and, if they were kept, the LLM states that predict its `ids`."""
 
     text: str
     truncated: bool = False
     ids: list[int] = field(default_factory=list)
     states: Tensor | None = None
     warnings: Sequence[str] = ()
-    """About the translation of its request."""
+    """The warnings from translating the request into English."""
 
 
 @dataclass
 class Engines:
-    """`settings` are for the LLM's generation and `decoder_settings` for the translator's."""
+    """Calls a bridge's LLM and translator, with `settings` and `decoder_settings` as their generation settings."""
 
     model: XBridgeForConditionalGeneration
     processor: XBridgeProcessor
@@ -44,8 +48,8 @@ class Engines:
     settings: dict[str, Any] = field(default_factory=dict)
     decoder_settings: dict[str, Any] = field(default_factory=dict)
 
-    def llm_rows(self, longest: str, answers: bool = False, languages: int = 1) -> int:
-        """How many texts up to this long the LLM translates, or answers, at once."""
+    def llm_batch_size(self, longest: str, answers: bool = False, languages: int = 1) -> int:
+        """Returns the LLM's batch size for translating or answering texts that are no longer than `longest`."""
         if self.batch_size:
             return self.batch_size
         settings = self.model.llm_generation_config(self.settings.get("generation_config"), dict(self.settings))
@@ -53,18 +57,25 @@ class Engines:
         copies = languages * (settings.num_beams or 1)
         return rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
 
-    def translator_rows(self, longest: str, languages: int = 1) -> int:
+    def translator_batch_size(self, longest: str, languages: int = 1) -> int:
         copies = languages * (self.decoder_settings.get("num_beams") or 1)
         return self.batch_size or rows_at_once(self.model.translator, RowLimit.most_tokens(longest), copies)
 
-    def ask_llm(
+    def generate_with_llm(
         self,
         inputs: BatchFeature,
         keep_states: bool = False,
         translates: Sequence[str] = (),
-        watch: Callable[[str, Callable[[], Draft]], None] | None = None,
+        on_step: OnStep | None = None,
     ) -> list[Draft]:
-        """Generates for one batch. What it `translates` bounds each row's length; `watch` sees the first row grow."""
+        """Generates a draft for each row of one batch.
+
+        Args:
+            inputs: a batch from the processor.
+            keep_states: whether the drafts keep the LLM's states, which the decoder mapping needs.
+            translates: if the task is translation, the source texts. Their lengths limit each row's output.
+            on_step: follows the first row while it is generated.
+        """
         inputs, options = inputs.to(self.model.device), dict(self.settings)
         limit = None
         if translates and not (options.get("max_new_tokens") or options.get("max_length")):
@@ -74,11 +85,11 @@ class Engines:
             options["stopping_criteria"] = StoppingCriteriaList([*options.get("stopping_criteria", ()), limit])
 
         def report(ids: Tensor, states: Callable[[], Tensor]) -> None:
-            assert watch is not None
+            assert on_step is not None
             text = self._text(row := ids[0].tolist())
-            watch(text, lambda: Draft(text, False, row, states()[0] if keep_states else None))
+            on_step(text, lambda: Draft(text, False, row, states()[0] if keep_states else None))
 
-        options |= {"output_llm_states": keep_states, "on_step": report if watch else None}
+        options |= {"output_llm_states": keep_states, "on_step": report if on_step else None}
         output: Any = self.model.generate_english(**inputs, **options)
         lengths = output.english_mask.sum(1)
         truncated = output.truncated if limit is None else output.truncated | (lengths > limit.lengths)
@@ -88,8 +99,11 @@ class Engines:
             for row, (ids, cut) in enumerate(zip(rows, truncated.tolist(), strict=True))
         ]
 
-    def show_llm(self, sentences: Sequence[tuple[str, str]], english: Sequence[Written]) -> list[Draft]:
-        """The states for translations that came from elsewhere, got as in training: after the mapped sentence."""
+    def teacher_force(self, sentences: Sequence[tuple[str, str]], english: Sequence[TextOutput]) -> list[Draft]:
+        """Returns drafts with the LLM's states for given English translations.
+
+        As in training, the LLM reads the mapped source sentence and then the English as its answer.
+        """
         texts, languages = zip(*sentences, strict=True)
         inputs = self.processor(texts, languages, english=[each.text for each in english], task="translate")
         rows = [[token for token in row if token != IGNORE_INDEX] for row in inputs["labels"].tolist()]
@@ -99,39 +113,41 @@ class Engines:
             for ids, written, kept in zip(rows, english, states, strict=True)
         ]
 
-    def translate(self, sentences: Sequence[Sentence]) -> list[Written]:
-        def run(batch: list[Sentence]) -> list[Written]:
+    def translate(self, sentences: Sequence[Sentence]) -> list[TextOutput]:
+        def run(batch: list[Sentence]) -> list[TextOutput]:
             inputs = self.processor.translator_vocabulary.translation_inputs(*zip(*batch, strict=True))
-            return self._written(self.model.translate(**inputs.to(self.model.device), **self.decoder_settings))
+            return self._decode_outputs(self.model.translate(**inputs.to(self.model.device), **self.decoder_settings))
 
-        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.translator_rows)
+        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.translator_batch_size)
 
-    def translate_with_llm(self, sentences: Sequence[Sentence]) -> list[Written]:
-        def run(batch: list[Sentence]) -> list[Written]:
+    def translate_with_llm(self, sentences: Sequence[Sentence]) -> list[TextOutput]:
+        def run(batch: list[Sentence]) -> list[TextOutput]:
             texts, sources, targets = zip(*batch, strict=True)
-            drafts = self.ask_llm(self.processor.for_bare_llm(texts, sources, targets, "translate"), translates=texts)
+            drafts = self.generate_with_llm(
+                self.processor.for_bare_llm(texts, sources, targets, "translate"), translates=texts
+            )
             return list(map(_translation_in, drafts))
 
-        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.llm_rows)
+        return _in_batches(run, sentences, [text for text, _, _ in sentences], self.llm_batch_size)
 
-    def decode(self, segments: Sequence[tuple[Draft, int, int]], languages: Sequence[Sequence[str]]) -> list[Written]:
-        """Writes these characters of each draft in each of their languages, from the draft's states."""
+    def decode(self, segments: Sequence[Segment], languages: Sequence[Sequence[str]]) -> list[TextOutput]:
+        """Writes each segment in each of its languages, from the LLM's states through the decoder mapping."""
 
-        def run(batch: list[int]) -> list[list[Written]]:
+        def run(batch: list[int]) -> list[list[TextOutput]]:
             picks = [(place, language) for place, index in enumerate(batch) for language in languages[index]]
             markers = self.processor.translator_vocabulary.padded_markers([language for _, language in picks])
             places = torch.tensor([place for place, _ in picks])
             inputs = (tensor.to(self.model.device) for tensor in (places, *markers))
             gathered = self._gather([segments[index] for index in batch])
             ids = self.model.generate_from_states(*gathered, *inputs, **self.decoder_settings)
-            written = iter(self._written(ids))
+            written = iter(self._decode_outputs(ids))
             return [[next(written) for _ in languages[index]] for index in batch]
 
         texts = [draft.text[start:end] for draft, start, end in segments]
-        size = partial(self.translator_rows, languages=max(map(len, languages), default=1))
+        size = partial(self.translator_batch_size, languages=max(map(len, languages), default=1))
         return [each for row in _in_batches(run, range(len(segments)), texts, size) for each in row]
 
-    def _gather(self, segments: Sequence[tuple[Draft, int, int]]) -> tuple[Tensor, Tensor, Tensor]:
+    def _gather(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor, Tensor]:
         states, ids, lengths, spans = [], [], [], []
         for draft, start, end in segments:
             assert draft.states is not None
@@ -149,21 +165,20 @@ class Engines:
     def _text(self, ids: list[int]) -> str:
         return self.processor.llm_vocabulary.decode([ids], True, clean_up_tokenization_spaces=False)[0]
 
-    def _written(self, sequences: Tensor) -> list[Written]:
-        """Decodes the translator's output. A row is truncated if it has no EOS after NLLB's own at position 0."""
+    def _decode_outputs(self, sequences: Tensor) -> list[TextOutput]:
+        """Decodes the translator's ids. A row is truncated if it has no EOS after position 0, where NLLB puts one."""
         vocabulary = self.processor.translator_vocabulary
         cut = (sequences[:, 1:] != vocabulary.tokenizer.eos_token_id).all(1).tolist()
-        return list(map(Written, vocabulary.decode(sequences, skip_special_tokens=True), cut))
+        return list(map(TextOutput, vocabulary.decode(sequences, skip_special_tokens=True), cut))
 
 
 @torch.inference_mode()
 def translate_plainly(
     model: XBridgeForConditionalGeneration, processor: XBridgeProcessor, texts: Sequence[str], source: str, target: str
 ) -> list[str]:
-    """Translates each text in one piece and greedily, with the translator alone."""
-    return [
-        each.text.strip() for each in Engines(model, processor).translate([(text, source, target) for text in texts])
-    ]
+    """Translates with the translator alone, by greedy search, and without sentence splitting or checks."""
+    outputs = Engines(model, processor).translate([(text, source, target) for text in texts])
+    return [each.text.strip() for each in outputs]
 
 
 def _in_batches[Item, Result](
@@ -172,14 +187,15 @@ def _in_batches[Item, Result](
     texts: Sequence[str],
     size: Callable[[str], int],
 ) -> list[Result]:
+    """Calls `run` on batches of items whose `texts` have similar lengths, and returns the results in input order."""
     results: dict[int, Result] = {}
     for batch in batches_by_length(texts, size):
         results.update(zip(batch, run([items[index] for index in batch]), strict=True))
     return [results[index] for index in range(len(items))]
 
 
-def _translation_in(draft: Draft) -> Written:
-    """A chat model may announce its translation first, and a base model goes on after it."""
+def _translation_in(draft: Draft) -> TextOutput:
+    """Picks the line that holds the translation. A chat model may announce it first, and a base model runs on."""
     lines = [line for line in draft.text.splitlines() if line.strip()] or [""]
     line = next((line for line in lines if not line.rstrip().endswith(":")), lines[0])
-    return Written(line, draft.truncated and line == lines[-1])
+    return TextOutput(line, draft.truncated and line == lines[-1])

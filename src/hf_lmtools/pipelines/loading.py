@@ -1,4 +1,4 @@
-"""Loads a saved bridge without its weights, which is enough to check texts and languages."""
+"""Loads a saved bridge's config and processor, so that texts and languages can be checked before the weights load."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which way a language goes into the LLM, and which way it comes out."""
+"""Chooses the route by which each language goes into the LLM, and the route by which it comes out."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ SIDES = ("input", "output")
 
 
 class RoutePlan(NamedTuple):
-    """One pair of languages, and the route on each side of the LLM."""
+    """Holds a pair of languages, and the route on the input side and on the output side of the LLM."""
 
     source: str
     target: str
@@ -21,7 +21,10 @@ class RoutePlan(NamedTuple):
 
     @property
     def name(self) -> str:
-        """`cascade`, or `cascade/mappings` where the sides differ. English, which needs no route, does not count."""
+        """Returns a name such as `cascade`, or `cascade/mappings` if the sides differ.
+
+        A side that passes English through unchanged is left out.
+        """
         if is_english(self.target):
             return self.input
         if self.input == self.output or (is_english(self.source) and self.input == DIRECT):
@@ -30,24 +33,26 @@ class RoutePlan(NamedTuple):
 
     @property
     def skips_english(self) -> bool:
+        """Returns whether the LLM reads the raw text and writes a foreign language, with no English in between."""
         return self.input == self.output == DIRECT and not is_english(self.target)
 
 
 class Router:
-    """Follows `forced`, which is a route or `input/output`; or else what training chose for this task."""
+    """Chooses routes. It follows `forced`, which is a route or `input/output`, or else the choice from training."""
 
     def __init__(self, config: XBridgeConfig, processor: XBridgeProcessor, task: str, forced: str | None = None):
         self.config, self.processor, self.chosen = config, processor, config.routes.get(task, {})
         parts = [] if forced is None else str(forced).split("/")
         if len(parts) > len(SIDES) or not set(parts) <= {*ROUTES, "auto"}:
-            raise ValueError(f"`route` is {forced!r}. Use one of {ROUTES}, or one a side, as in 'cascade/mappings'.")
+            raise ValueError(f"`route` is {forced!r}. Use one of {ROUTES}, or a pair such as 'cascade/mappings'.")
         self.forced = {side: part for side, part in zip(SIDES, parts * 2, strict=False) if part != "auto"}
 
     def way(self, source: str, target: str) -> RoutePlan:
+        """Returns the routes for a pair of languages."""
         return RoutePlan(source, target, self.route("input", source), self.route("output", target))
 
-    def offered(self, side: str) -> list[str]:
-        """The routes that these backbones make possible."""
+    def available(self, side: str) -> list[str]:
+        """Returns the routes that the bridge's backbones support on one side."""
         has_translator = self.config.translator_config is not None
         if side == "input":
             reads = has_translator and self.processor.translator_vocabulary.reads_its_languages
@@ -55,24 +60,25 @@ class Router:
         return [MAPPINGS] * self.config.has_decoder + [CASCADE] * has_translator + [DIRECT]
 
     def route(self, side: str, language: str) -> str:
-        chosen, offered = self.chosen.get(side, {}), self.offered(side)
+        """Returns the route for a language on one side, and raises if that route cannot handle the language."""
+        chosen, available = self.chosen.get(side, {}), self.available(side)
         route = self.forced.get(side) or chosen.get(match_code(language, tuple(chosen)))
         if route is None:
-            route = self.config.default_route if self.config.default_route in offered else self._fallback(offered)
+            route = self.config.default_route if self.config.default_route in available else self._fallback(available)
         if is_english(language) and (side == "output" or route != MAPPINGS):
             return DIRECT
-        if route not in offered:
-            raise ValueError(f"This bridge's backbones have no {route} route on the {side} side. Use one of {offered}.")
+        if route not in available:
+            raise ValueError(f"This bridge has no {route} route on the {side} side. Use one of {available}.")
         self._check_language(side, route, language)
         return route
 
-    def _fallback(self, offered: list[str]) -> str:
-        """Untrained mappings would give noise, where the bare LLM at least reads the text."""
-        return next(route for route in offered if route != MAPPINGS or self.config.has_trained_encoder_mapping)
+    def _fallback(self, available: list[str]) -> str:
+        """Returns the first usable route. An untrained mapping gives noise, whereas the bare LLM can read the text."""
+        return next(route for route in available if route != MAPPINGS or self.config.has_trained_encoder_mapping)
 
     def can_take(self, side: str, route: str, language: str) -> bool:
-        """English is left out, since it needs no route."""
-        if route not in self.offered(side) or is_english(language):
+        """Returns whether a route can handle a language. It is `False` for English, which needs no route."""
+        if route not in self.available(side) or is_english(language):
             return False
         try:
             self._check_language(side, route, language)
@@ -81,7 +87,7 @@ class Router:
         return True
 
     def _check_language(self, side: str, route: str, language: str) -> None:
-        if route == DIRECT:  # any language that has a name
+        if route == DIRECT:  # The base class accepts any valid language, whether or not the translator has it.
             EncoderVocabulary.source_code(self.processor.encoder_vocabulary, language)
         elif (side, route) == ("input", MAPPINGS):
             self.processor.encoder_vocabulary.source_code(language)

@@ -1,4 +1,4 @@
-"""Hands out an answer segment by segment, while the rest is still being written."""
+"""Streams an answer segment by segment, while the rest is still being generated."""
 
 import atexit
 import queue
@@ -14,27 +14,27 @@ import torch
 from ..runtime.batching import LLM_ROWS
 from ..text.languages import ENGLISH
 from ..text.layout import Layout
-from ..text.rendering import Written
+from ..text.rendering import TextOutput
 from ..text.sentences import ends_a_sentence
-from .answering import Answer, Answerer, as_answer, drafted_languages, stripped
+from .answering import Answer, Answerer, as_answer, llm_languages, stripped_range
 from .engines import Draft
 from .requests import Request
 
 Emit = Callable[[Answer | None], None]
-"""Takes a piece, or `None` as a chance to stop."""
-# A sentence has ended for sure once its line has, or two more words have come: `Dr. Smith` is no end.
+"""Sends a piece to the reader, and raises if the stream was closed. `None` only checks for that."""
+# A full stop may belong to `Dr. Smith`, so a sentence counts as ended only when its line ends or two words follow.
 LINE_ENDED, TWO_MORE_WORDS = re.compile(r"[^\n]*\n"), re.compile(r"\s*\S+\s+\S+\s|[^\x00-\u024f]{8}")
 STILL_OPEN = re.compile(r"^[^`]*(?:`[^`]*`[^`]*)*`[^`]*$|\[[^\]]*$|<\w[^>]*$")
 
 
 class _Abandoned(Exception):
-    """Ends the work on a stream that nobody reads any more."""
+    """Stops the worker thread of a stream that its reader has closed."""
 
 
 def stream_answer(
     answerer: Answerer, request: Request, guard: Callable[[], AbstractContextManager]
 ) -> Iterator[Answer]:
-    """The pieces' texts add up to the whole answer. The work is done in a thread, inside `guard()`."""
+    """Yields pieces whose texts concatenate to the whole answer. A thread generates them inside `guard()`."""
     pieces: queue.SimpleQueue[Answer | BaseException | None] = queue.SimpleQueue()
     abandoned = threading.Event()
 
@@ -56,7 +56,8 @@ def stream_answer(
         abandoned.set()
         worker.join()
 
-    # Python would wait at exit for an ordinary thread's whole answer, and it aborts if a daemon is still inside torch.
+    # At exit, Python waits for a non-daemon thread's whole answer, but aborts if a daemon thread is inside torch.
+    # So the worker is a daemon that an exit handler stops.
     worker = threading.Thread(target=work, daemon=True)
     worker.start()
     atexit.register(stop)
@@ -71,7 +72,7 @@ def stream_answer(
 
 
 def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> None:
-    """The first segment goes alone, so that it comes soon, and then ever more at a time."""
+    """Translates the first segment alone, for low latency, and the rest in growing batches."""
     layout, warnings = (whole := answerer.job(request)).layout, request.warnings
     ends = [0, *(end for _, end in layout.segments[:-1]), len(layout.text)]
     jobs, size = [replace(whole, part=part) for part in pairwise(ends)], 1
@@ -83,33 +84,35 @@ def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> Non
 
 
 def _stream_reply(answerer: Answerer, request: Request, emit: Emit) -> None:
-    (way,), (language,), done = request.ways, drafted_languages(request), 0
+    """Generates an answer, and sends each segment through the output side as soon as it is complete."""
+    (plan,), (language,), done = request.ways, llm_languages(request), 0
 
-    def hand_out(draft: Draft, end: int) -> None:
+    def emit_until(draft: Draft, end: int) -> None:
         nonlocal done
-        start, done = max(done, stripped(draft.text)[0]), end
-        reply = {language: Written(draft.text[start:end], draft.truncated, draft.warnings)}
+        start, done = max(done, stripped_range(draft.text)[0]), end
+        reply = {language: TextOutput(draft.text[start:end], draft.truncated, draft.warnings)}
         if language == ENGLISH:
-            reply |= answerer.write([(draft, (start, end), [way])])[0]
-        emit(as_answer(way, reply, request.warnings if start == stripped(draft.text)[0] else ()))
+            reply |= answerer.write([(draft, (start, end), [plan])])[0]
+        emit(as_answer(plan, reply, request.warnings if start == stripped_range(draft.text)[0] else ()))
 
-    def watch(text: str, draft: Callable[[], Draft]) -> None:
+    def on_step(text: str, draft: Callable[[], Draft]) -> None:
         emit(None)
-        layout = answerer.layout(text, language, way.output)
+        layout = answerer.layout(text, language, plan.output)
         ended = [end for _, end in layout.segments if end > done and _has_ended(layout, end)]
         for _, end in layout.segments if ended else ():
             if done < end <= ended[-1]:
-                hand_out(draft(), end)
+                emit_until(draft(), end)
 
-    last = answerer.draft([request], [language], watch)[0] if request.text.strip() else Draft("")
-    for _, end in answerer.layout(last.text, language, way.output).segments[:-1]:
+    last = answerer.draft([request], [language], on_step)[0] if request.text.strip() else Draft("")
+    for _, end in answerer.layout(last.text, language, plan.output).segments[:-1]:
         if end > done:
-            hand_out(Draft(last.text, False, last.ids, last.states), end)
-    if (end := stripped(last.text)[1]) > done or last.truncated or last.warnings or not done:
-        hand_out(last, end)
+            emit_until(Draft(last.text, False, last.ids, last.states), end)
+    if (end := stripped_range(last.text)[1]) > done or last.truncated or last.warnings or not done:
+        emit_until(last, end)
 
 
 def _has_ended(layout: Layout, end: int) -> bool:
-    if line := LINE_ENDED.match(layout.text, end):  # A line with no stop may be wrapped, unless a blank one follows.
+    """Returns whether more text could no longer extend the segment that ends at `end`."""
+    if line := LINE_ENDED.match(layout.text, end):  # An unpunctuated line may continue, unless a blank one follows.
         return ends_a_sentence(layout.text[max(end - 40, 0) : end]) or layout.text.startswith("\n", line.end())
     return bool(TWO_MORE_WORDS.match(layout.text, end)) and not STILL_OPEN.search(layout.text.rpartition("\n")[2])

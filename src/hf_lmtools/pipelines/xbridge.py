@@ -1,4 +1,4 @@
-"""`pipeline("xbridge")`."""
+"""Defines the class behind `pipeline("xbridge")`."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,34 @@ from .streaming import stream_answer
 
 
 class XBridgePipeline(Pipeline):
-    """Answers texts through a bridge; one with only stage 1 translates them.
+    """Translates or answers texts and chats with a bridge, in any of its translator's languages.
 
-    ```python
-    pipeline("xbridge", model=path)(["Ein Hund rennt."], src_lang="de", tgt_lang="fr")
-    ```
+    Create one with `pipeline("xbridge", model=path)` after importing `hf_lmtools`. Unlike `model.generate`, it detects
+    languages, chooses a route for each, keeps a document's markup and checks every sentence. By default, a bridge that
+    has had only stage 1 translates, and one that was trained on a task answers.
+
+    Args:
+        args: the model and other positional arguments, as for Transformers' `Pipeline`.
+        kwargs: `processor`, `device` and the like, as for `Pipeline`. Any option of `__call__` that is given here
+            becomes the default for every call.
+
+    Example:
+        ```python
+        from transformers import pipeline
+
+        from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
+
+        backbones = {"translator": "facebook/nllb-200-distilled-600M", "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+        model = XBridgeForConditionalGeneration.from_backbones(**backbones)
+        bridge = pipeline("xbridge", model=model, processor=XBridgeProcessor.from_backbones(**backbones))
+
+        (answer,) = bridge("Ein Hund rennt.", src_lang="de", tgt_lang="fr")
+        print(answer["generated_text"], answer["route"])  # An untrained bridge takes the cascade.
+
+        chat = [{"role": "user", "content": "Warum ist der Himmel blau?"}]
+        for piece in bridge.stream(chat, max_new_tokens=20):
+            print(piece["generated_text"], end="")
+        ```
     """
 
     _load_processor = True
@@ -31,45 +54,63 @@ class XBridgePipeline(Pipeline):
         self._lock = threading.Lock()
 
     def __call__(self, texts: str | Chat | Iterable[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
-        """Returns a dict a text: `generated_text`, `english_text`, `src_lang`, `tgt_lang`, `route`, `truncated`
-        and `warnings`.
+        """Translates or answers one or more texts.
 
         Args:
-            texts: one text or several. A chat, as a list of messages that ends with the user's, counts as one.
-            src_lang: their language, or one for each; by default it is detected.
-            tgt_lang: the language to answer in, or one for each; by default that of the text.
-            tgt_langs: several languages for every text. Each text then gets a list of dicts.
-            system_prompt: for every text, best in English.
-            task: `"translate"` or `"answer"`; by default what the bridge was last trained for.
-            route: `"mappings"`, `"cascade"`, `"direct"` or one a side, as in `"cascade/mappings"`; by default what
-                training chose for each language.
-            repair: whether each sentence is checked for its numbers, code and markup, and tried again if it fails.
-            glossary: terms that stay as they are or have a fixed translation, as for `translate_document`.
-            batch_size: texts, or segments of them, at a time. By default 32, and more where they are short enough.
+            texts: one text or several. A chat, which is a list of messages ending with the user's, counts as one text.
+            src_lang: the language of the texts, or a list with one per text. By default it is detected.
+            tgt_lang: the language to answer in, or a list with one per text. The default is the text's own language, or
+                English for a bridge without a decoder.
+            tgt_langs: several languages to answer every text in.
+            system_prompt: a system prompt for every text, preferably in English.
+            task: `"translate"` or `"answer"`. The default is the task that the bridge was last trained for.
+            route: `"mappings"`, `"cascade"` or `"direct"`, or an input and an output route such as
+                `"cascade/mappings"`. The default is the route that training chose for each language.
+            repair: whether to check each sentence's numbers, code and markup, and to retry the sentences that fail.
+            glossary: terms to keep or to translate in a fixed way, as for `translate_document`.
+            batch_size: the number of texts or segments per batch. The default starts at 32 for the LLM and 64 for the
+                translator, and doubles while the estimated memory fits a budget.
+            progress: whether to show a progress bar.
             decoder_kwargs: generation settings for the translator's decoder.
-            options: anything else is a generation setting for the LLM.
+            options: any other option is a generation setting for the LLM, such as `max_new_tokens`.
+
+        Returns:
+            A list with one dict per text or, with `tgt_langs`, one list of dicts per text. Each dict has the keys
+            `generated_text`, `english_text`, `src_lang`, `tgt_lang`, `route`, `truncated` and `warnings`.
+
+        Raises:
+            ValueError: if a text, chat, language or route is invalid, or a request is too long for the LLM.
         """
-        # Pipeline's own batching pads one text at a time in arrival order, so the whole list is one input here.
+        # The base class batches texts in arrival order, so it is bypassed to batch them by length.
         items: list[Any] = [texts] if isinstance(texts, str) or is_chat(texts) else list(texts)
-        with self._alone():
-            return self._forward(items, **self._with_defaults(options))
+        with self._exclusive():
+            return self._forward(items, **self.defaults | options)
 
     def stream(self, text: str | Chat, **options: Any) -> Iterator[Answer]:
-        """Yields one text's answer in one language as such dicts, a segment each, whose texts add up to the whole."""
-        options = self._with_defaults(options)
+        """Translates or answers one text, and yields each segment as soon as it is ready.
+
+        Args:
+            text: one text or one chat.
+            options: as for `__call__`, except for `tgt_langs` and `num_beams`.
+
+        Returns:
+            An iterator of dicts with the same keys as those of `__call__`. Their texts concatenate to the whole answer.
+            Closing the iterator stops generation.
+
+        Raises:
+            ValueError: if several target languages or beam search are requested.
+        """
+        options = self.defaults | options
         if options.get("tgt_langs") or (options.get("num_beams") or 1) > 1:
-            raise ValueError("A stream has one language and cannot take back a word. Drop `tgt_langs` and `num_beams`.")
+            raise ValueError("Streaming supports one language and no beam search. Drop `tgt_langs` and `num_beams`.")
         answerer, (request,) = prepare(self.model, self.processor, [text], **options)
-        return stream_answer(answerer, request, self._alone)
+        return stream_answer(answerer, request, self._exclusive)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Threads take turns: they would share one device anyway, and a CUDA graph cannot be captured beside one."""
+    def _exclusive(self) -> Iterator[None]:
+        """Lets one thread run at a time. They share a device, and other work on it would break CUDA graph capture."""
         with self._lock, self.device_placement():
             yield
-
-    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        return self.defaults | options
 
     def _forward(self, texts: list[str | Chat], **options: Any) -> list[Answer] | list[list[Answer]]:
         answers = answer_texts(self.model, self.processor, texts, **options)
@@ -80,13 +121,21 @@ class XBridgePipeline(Pipeline):
         return {}, {}, {}
 
     def preprocess(self, texts: list[str]) -> list[str]:
+        """Returns its input. `Pipeline` requires this method, but `_forward` does all the work."""
         return texts
 
     def postprocess(self, answers: list[Answer]) -> list[Answer]:
+        """Returns its input, as `preprocess` does."""
         return answers
 
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
-        """Saves the model and its processor. The options are those of the model's `save_pretrained`."""
+        """Saves the model and its processor, so that `pipeline("xbridge", model=save_directory)` loads them.
+
+        Args:
+            save_directory: the folder to write.
+            push_to_hub: whether to upload them too, to `repo_id` or else to a repository named after the folder.
+            kwargs: options of the model's `save_pretrained`, and upload options such as `repo_id` and `token`.
+        """
         # The base class would omit the processor, and write a config that demands `trust_remote_code`.
         upload = {name: kwargs.pop(name) for name in ("repo_id", "token", *UPLOAD_OPTIONS) if name in kwargs}
         self.model.save_pretrained(save_directory, **kwargs)
@@ -95,5 +144,13 @@ class XBridgePipeline(Pipeline):
             self.push_to_hub(**{"repo_id": Path(save_directory).name} | upload)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
-        """Uploads the model and its processor in one commit, with the checks and options of `hf_lmtools.publish`."""
+        """Uploads the model and its processor to the Hub in one commit.
+
+        Args:
+            repo_id: the repository to upload to.
+            options: those of `hf_lmtools.publish`, whose checks also apply.
+
+        Returns:
+            The same as the model's `push_to_hub`.
+        """
         return HubReady.push_to_hub(self.model, repo_id, processor=self.processor, **options)

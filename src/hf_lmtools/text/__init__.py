@@ -1,1 +1,1 @@
-"""What can be known of a text without a model: its language, its layout, and what in it must not change."""
+"""Handles text without any model: languages, document structure, sentence splitting and checks on translations."""

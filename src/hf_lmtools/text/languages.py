@@ -1,4 +1,4 @@
-"""Languages: their names and tags, and a translator's own code for each."""
+"""Parses language names and tags, and matches them to a translator's own language codes."""
 
 import difflib
 from collections.abc import Collection
@@ -9,9 +9,9 @@ from langcodes import Language, LanguageTagError, find
 
 ENGLISH = "en"
 MAX_LISTED = 12
-# Individual languages that stand for a macrolanguage in NLLB, where CLDR names none.
-STANDS_FOR = {"nb": "no", "quy": "qu", "fuv": "ff", "pbt": "ps", "taq": "tmh"}
-# NLLB has these as languages of their own, and ISO tags give them by their country.
+# NLLB uses these individual languages for a macrolanguage, and CLDR does not record that link.
+MACROLANGUAGES = {"nb": "no", "quy": "qu", "fuv": "ff", "pbt": "ps", "taq": "tmh"}
+# NLLB has separate codes for these varieties, which ISO tags identify by country.
 REGIONAL = {
     "ar": {
         "EG": "arz",
@@ -26,7 +26,7 @@ REGIONAL = {
     },
     "fa": {"AF": "prs"},
 }
-# FLORES-200's names that CLDR does not have.
+# FLORES-200 uses these language names, which CLDR does not know.
 OTHER_NAMES = {
     "standard tibetan": "bo",
     "luba-kasai": "lua",
@@ -41,9 +41,9 @@ UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{M
 
 @lru_cache(maxsize=4096)
 def parse_tag(tag: str) -> Language | None:
-    """Reads `de`, `deu`, `deu_Latn`, `de_DE` or `pt-BR`; returns `None` for what is no language tag."""
+    """Parses a tag such as `de`, `deu`, `deu_Latn`, `de_DE` or `pt-BR`. Returns `None` if it is not a valid tag."""
     try:
-        language = Language.get(tag.removesuffix("_XX"))  # mBART's placeholder for a region
+        language = Language.get(tag.removesuffix("_XX"))  # mBART writes XX where there is no region.
     except LanguageTagError:
         return None
     if (language.language, language.script) == ("sat", "Beng"):  # NLLB's code names the wrong script.
@@ -58,7 +58,7 @@ def as_tag(language: str) -> str:
     if parse_tag(language):
         return language
     name, _, variety = language.removesuffix(")").partition(" (")
-    if (found := _named(name)) is None:
+    if (found := _language_named(name)) is None:
         return language
     for part in filter(None, variety.removesuffix(" script").split(", ")):
         if (field := _variety_named(part)) is None:
@@ -67,16 +67,16 @@ def as_tag(language: str) -> str:
     return found.to_tag()
 
 
-def _named(name: str) -> Language | None:
+def _language_named(name: str) -> Language | None:
     if name.casefold() in OTHER_NAMES:
         return Language.get(OTHER_NAMES[name.casefold()])
     try:
         found = find(name)
     except LookupError:
         return None
-    # A name matches by its first words alone, which would take `German Sign` for German.
+    # `find` also matches on the first words alone, which would take `German Sign` for German.
     is_whole = " " not in name or name.casefold() == found.display_name().casefold()
-    return found if is_whole or found != _named(name.rpartition(" ")[0]) else None
+    return found if is_whole or found != _language_named(name.rpartition(" ")[0]) else None
 
 
 def _variety_named(name: str) -> dict[str, str] | None:
@@ -89,7 +89,7 @@ def _variety_named(name: str) -> dict[str, str] | None:
 
 @lru_cache(maxsize=4096)
 def language_name(tag: str) -> str:
-    """In English, with the script or region only where the tag goes against the language's usual one."""
+    """Returns a language's English name, with its script or region only if that is not the usual one."""
     if (language := parse_tag(tag)) is None:
         return tag
     if language.language == "tw":  # CLDR merges Twi into Akan, and NLLB has both.
@@ -108,7 +108,7 @@ def script_of(tag: str) -> str | None:
 
 
 def has_spaces(tag: str) -> bool:
-    """Whether the language puts spaces between words."""
+    """Returns whether a language puts spaces between words."""
     return script_of(tag) not in UNSPACED_SCRIPTS
 
 
@@ -118,7 +118,7 @@ def same_language(first: str, second: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def is_same_variety(first: str, second: str) -> bool:
-    """Stricter than `same_language`: a text in one needs no translating for readers of the other."""
+    """Returns whether language, script and region all agree, so that a text in one needs no translation."""
     names = {language_name(tag).partition(" (")[0] for tag in (first, second)}
     regions = {getattr(parse_tag(tag), "territory", None) for tag in (first, second)}
     return len(names) == 1 and script_of(first) == script_of(second) and len(regions) == 1
@@ -129,7 +129,11 @@ def is_english(tag: str) -> bool:
 
 
 def resolve_code(tag: str, codes: Collection[str]) -> str:
-    """Returns the one of `codes` that `tag` means, or raises: a tokenizer would silently make it `<unk>`."""
+    """Returns the code among `codes` that `tag` means.
+
+    Raises:
+        ValueError: if there is none. A tokenizer would silently turn an unknown code into `<unk>`.
+    """
     if code := match_code(as_tag(tag), tuple(codes)):
         return code
     if len(codes) <= MAX_LISTED:
@@ -143,7 +147,10 @@ def resolve_code(tag: str, codes: Collection[str]) -> str:
 
 @lru_cache(maxsize=4096)
 def match_code(tag: str, codes: tuple[str, ...]) -> str | None:
-    """Matches exactly, never by nearness, which would take Galician for Spanish."""
+    """Returns the code among `codes` that `tag` means, or `None`.
+
+    The language must match exactly, because nearest-match would take Galician for Spanish.
+    """
     if tag in codes:
         return tag
     if (wanted := parse_tag(tag)) is None:
@@ -166,4 +173,4 @@ def match_code(tag: str, codes: tuple[str, ...]) -> str | None:
 
 
 def _macrolanguage(language: Language) -> str | None:
-    return STANDS_FOR.get(language.language or "", language.prefer_macrolanguage().language)
+    return MACROLANGUAGES.get(language.language or "", language.prefer_macrolanguage().language)

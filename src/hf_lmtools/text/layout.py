@@ -1,9 +1,9 @@
-"""Finds a document's prose with its format's parser, and cuts that into the segments that a model translates."""
+"""Parses a document to find its prose, and splits that into the segments that a model translates."""
 
 import html
 import json
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
@@ -12,7 +12,7 @@ from operator import attrgetter
 import regex
 import yaml
 
-from .html_structure import ENTITY, LINE, add_html, entity_span
+from .html_structure import ENTITY, LINE, entity_span, parse_html
 from .languages import has_spaces
 from .markdown_structure import MarkdownReader
 from .sentences import (
@@ -20,8 +20,8 @@ from .sentences import (
     ends_a_sentence,
     normalise,
     on_one_line,
-    runs_on,
     sentence_ends,
+    soft_line_breaks,
     unreadable_words,
 )
 from .spans import Kind, Paragraph, Range, Span, Structure, find_tokens
@@ -34,6 +34,13 @@ FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\r?\n(.*?)^(?:\1|\.\.\.)[ \t]*\r?$
 DATA_START = re.compile(r'\{\s{0,40}"|\[\s{0,40}[{\["]|<(tool_call|tool_response|function_calls?)>')
 JSON_WINDOW, MAX_FRONT_MATTER = 1024, 20_000
 
+MARKUP, IN_PROSE = (Kind.TAG, Kind.EMPHASIS), (Kind.CHARACTER, Kind.BREAK)
+_CELL = regex.compile(r"[^\t|\v\f\x85\u2028\u2029]+")
+_NUMBER_ALONE = regex.compile(r"[^\p{L}\d]*+\d\P{L}*+")
+# Matches a letter that needs translating. Units and letters attached to a number, as in `3 kg` and `MP3`, do not.
+_WORD = regex.compile(r"\b[A-Z]{0,3}\d[\d.,]*+(?: ?(?:[kmc]?[gml]|km/h|[KMGT]B|°[CF])\b)?(*SKIP)(*FAIL)|\p{L}")
+_EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Regional_Indicator}]")
+
 
 def parse(text: str) -> Structure:
     """Returns the paragraphs of a document in Markdown, HTML, SRT or WebVTT, and the markup inside them."""
@@ -45,14 +52,14 @@ def parse(text: str) -> Structure:
     if SUBTITLES.match(text):
         _add_subtitles(text, structure)
     elif HTML_PAGE.match(text):
-        add_html(text, 0, len(text), structure)
+        return parse_html(text)
     else:
         MarkdownReader(_without_data(text, structure), structure).read()
     return structure
 
 
 def _add_subtitles(text: str, structure: Structure) -> None:
-    """In SRT and WebVTT, a cue's text is the lines between its timings and the next blank line."""
+    """Adds a paragraph for each SRT or WebVTT cue, from the line after its timings to the next blank line."""
     lines, is_in_cue, previous_end = [], False, 0
     for cue, match in enumerate(LINE.finditer(text)):
         gap = text[previous_end : match.start()].replace("\r\n", "\n")
@@ -69,7 +76,7 @@ def _add_subtitles(text: str, structure: Structure) -> None:
 
 
 def _without_data(text: str, structure: Structure) -> str:
-    """Blanks out front matter, JSON and tool calls where they are lines of their own. Elsewhere they become spans."""
+    """Returns the text with front matter, JSON and tool calls blanked out. Those inside a line become spans instead."""
     parts, place = [], 0
     for (start, end), what in _data(text):
         own_lines = not text[max(start - 80, 0) : start].rpartition("\n")[2].strip()
@@ -84,7 +91,7 @@ def _without_data(text: str, structure: Structure) -> str:
 
 
 def _data(text: str) -> Iterator[tuple[Range, str]]:
-    """Each part that programs read, and what to call it in a warning if it has prose inside."""
+    """Yields the range of each piece of machine-readable data, and its name for a warning if it holds prose."""
     place = 0
     if (match := FRONT_MATTER.match(text, int(text[:1] == " "), MAX_FRONT_MATTER)) and _is_front_matter(match):
         yield match.span(), "the front matter" * bool(re.search(r"[:=] *\W?[^\W\d]+ [^\W\d]", match[2]))
@@ -101,7 +108,7 @@ def _data(text: str) -> Iterator[tuple[Range, str]]:
 
 
 def _is_front_matter(match: re.Match[str]) -> bool:
-    """Two rules around a heading look the same, but hold no mapping."""
+    """Tells front matter from a heading between two horizontal rules, which looks the same but holds no mapping."""
     try:
         return "=" in match[2] if match[1] == "+++" else isinstance(yaml.compose(match[2]), yaml.MappingNode)
     except (yaml.YAMLError, RecursionError):
@@ -109,9 +116,10 @@ def _is_front_matter(match: re.Match[str]) -> bool:
 
 
 def _json_end(text: str, start: int) -> tuple[bool, int]:
-    """Whether a JSON value starts here, and where to search on. An object that the text's end cuts off counts.
+    """Returns whether a JSON value starts at `start`, and where the search for data should continue.
 
-    The decoder gets a window that doubles, since each of its errors takes time for all the text that it was given.
+    An object that is cut off by the end of the text counts as JSON. The decoder gets a window that doubles, because
+    each of its errors takes time in proportion to all the text that it was given.
     """
     size = JSON_WINDOW
     while True:
@@ -129,23 +137,15 @@ def _json_end(text: str, start: int) -> tuple[bool, int]:
         size *= 2
 
 
-MARKUP, IN_PROSE = (Kind.TAG, Kind.EMPHASIS), (Kind.CHARACTER, Kind.BREAK)
-_CELL = regex.compile(r"[^\t|\v\f\x85\u2028\u2029]+")
-_NUMBER_ALONE = regex.compile(r"[^\p{L}\d]*+\d\P{L}*+")
-# A number takes its unit and the letters that touch it along, as in `3 kg` and `MP3`. Those make no sentence.
-_WORD = regex.compile(r"\b[A-Z]{0,3}\d[\d.,]*+(?: ?(?:[kmc]?[gml]|km/h|[KMGT]B|°[CF])\b)?(*SKIP)(*FAIL)|\p{L}")
-_EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Regional_Indicator}]")
-
-
 @dataclass
 class Layout:
-    """A text, its segments, and the spans inside those.
+    """Holds a text, its segments, and the spans inside them.
 
     Attributes:
-        segments: sentences, or parts of the longest ones.
-        lacking: the characters that the model which reads the text cannot.
-        contexts: the `Paragraph.context` of each segment that has one, by its start.
-        skipped: the parts that are kept although they hold prose, each with what it is.
+        segments: the ranges to translate. Each is a sentence, or a part of a sentence that is too long.
+        lacking: the characters that the model's vocabulary lacks.
+        contexts: the `Paragraph.context` of each segment that has one, by the segment's start.
+        skipped: the parts that stay untranslated although they hold prose, each with a description for the warning.
     """
 
     text: str
@@ -164,9 +164,10 @@ class Layout:
         is_too_long: Callable[[str], bool] = lambda text: False,
         lacking: Collection[str] = (),
     ) -> "Layout":
-        """`is_too_long` says which sentences to cut further."""
+        """Parses a text and splits it into segments. A sentence is split further while `is_too_long` holds for it."""
         structure = parse(text)
-        layout, markup = cls(text, language, [], [], lacking, skipped=structure.skipped), _apart(structure.spans)
+        layout = cls(text, language, [], [], lacking, skipped=structure.skipped)
+        markup = _without_overlaps(structure.spans)
         for paragraph in structure.paragraphs:
             layout._add(paragraph, _starting_in(markup, paragraph.lines[0][0], paragraph.lines[-1][1]), is_too_long)
         return layout
@@ -175,9 +176,9 @@ class Layout:
         return [span for span in _starting_in(self.spans, start, end) if span.end <= end] if self.spans else []
 
     def pieces(self, start: int, end: int, more: Iterable[Span] = ()) -> Iterator[tuple[str, Span | None]]:
-        """A segment as a model reads it, piece by piece, each with its span unless it is prose."""
+        """Yields a segment's normalised pieces, each with its span or `None` for prose. `more` adds further spans."""
         prose = ""
-        for span in _apart([*self.spans_in(start, end), *more]):
+        for span in _without_overlaps([*self.spans_in(start, end), *more]):
             prose, written, start = prose + self.text[start : span.start], self.text[span.start : span.end], span.end
             if span.kind is Kind.CHARACTER:
                 prose += html.unescape(written)
@@ -189,81 +190,73 @@ class Layout:
         yield normalise(prose + self.text[start:end], self.lacking), None
 
     def sentence(self, start: int, end: int) -> str:
-        """A segment as a model reads it: normalised, and on one line."""
+        """Returns a segment as the model reads it: normalised, and on one line."""
         return on_one_line("".join(text for text, _ in self.pieces(start, end)))
 
     def fragments(self, start: int, end: int, more: Iterable[Span] = ()) -> list[Range]:
-        """The prose between the spans of a segment."""
-        spans = [span for span in _apart([*self.spans_in(start, end), *more]) if span.kind not in IN_PROSE]
-        edges, fragments = [start, *(place for span in spans for place in span[:2]), end], []
-        for first, last in zip(edges[::2], edges[1::2], strict=True):
+        """Returns the ranges of prose between the spans of a segment."""
+        spans = [span for span in _without_overlaps([*self.spans_in(start, end), *more]) if span.kind not in IN_PROSE]
+        fragments = []
+        for first, last in _between(spans, start, end):
             if _WORD.search(part := self.text[first:last]):
                 lead = regex.match(r"[\s\p{Terminal_Punctuation}>]*", part)
                 fragments.append((first + lead.end(), first + len(part.rstrip().rstrip(">").rstrip())))
         return fragments
 
     def _add(self, paragraph: Paragraph, spans: list[Span], is_too_long: Callable[[str], bool]) -> None:
+        """Adds a paragraph's spans and segments. `spans` is the markup that the parser found in it."""
         start, end = paragraph.lines[0][0], paragraph.lines[-1][1]
         breaks = [Span(first[1], second[0], Kind.BREAK) for first, second in pairwise(paragraph.lines)]
-        # Tokens go before emphasis, since a URL or a name may hold underscores.
-        searched = self._blotted(start, end, [span for span in spans if span.kind is not Kind.EMPHASIS] + breaks, " \0")
-        copied = find_tokens(searched) + (
-            unreadable_words(searched, self.language, self.lacking) if self.lacking else []
-        )
-        spans = _apart([*spans, *(Span(start + first, start + last, Kind.LITERAL) for first, last in copied), *breaks])
+        # Tokens take precedence over emphasis, since a URL or an identifier may hold underscores.
+        searched = self._masked(start, end, [span for span in spans if span.kind is not Kind.EMPHASIS] + breaks, " \0")
+        unreadable = unreadable_words(searched, self.language, self.lacking) if self.lacking else []
+        copied = [Span(start + first, start + last, Kind.LITERAL) for first, last in find_tokens(searched) + unreadable]
+        spans = _without_overlaps([*spans, *copied, *breaks])
         self.spans += spans
-        plain, prose = self._blotted(start, end, spans, "X\0"), self._blotted(start, end, spans, "\0\0")
+        plain, prose = self._masked(start, end, spans, "X\0"), self._masked(start, end, spans, "\0\0")
 
-        cuts = [start]
-        soft = set(breaks := [span for span in spans if span.kind is Kind.BREAK])
+        breaks, cuts = [span for span in spans if span.kind is Kind.BREAK], []
         if breaks and paragraph.context != "html":
-            edges = [start, *(place for span in breaks for place in span[:2]), end]
-            lines = [plain[first - start : last - start] for first, last in zip(edges[::2], edges[1::2], strict=True)]
-            goes_on = runs_on(lines, self.language)
-            if paragraph.context == "cue":  # A dash starts another speaker's line.
-                goes_on = [
-                    not (ends_a_sentence(line) or after.lstrip("\0").startswith("-")) for line, after in pairwise(lines)
-                ]
-            soft = {span for span, is_soft in zip(breaks, goes_on, strict=True) if is_soft and not self._is_hard(span)}
-        cuts += [place for span in breaks if span not in soft for place in span[:2]]
+            lines = [plain[first - start : last - start] for first, last in _between(breaks, start, end)]
+            soft = _soft_cue_breaks(lines) if paragraph.context == "cue" else soft_line_breaks(lines, self.language)
+            cuts = [span for span, is_soft in zip(breaks, soft, strict=True) if not is_soft or self._is_hard(span)]
 
         def add_segment(first: int, last: int) -> None:
             first, last = self._trimmed(first, last, plain, start)
             if not _WORD.search(prose, first - start, last - start):
                 return
-            if is_too_long(self.text[first:last]) and (middle := break_near_middle(prose, first - start, last - start)):
-                middle = next((span.end for span in _around(spans, start + middle)), start + middle)
-                if middle < last:
-                    add_segment(first, middle)
-                    add_segment(middle, last)
-                    return
-            self.segments.append((first, last))
-            self.contexts |= {first: paragraph.context} if paragraph.context else {}
+            middle = is_too_long(self.text[first:last]) and break_near_middle(prose, first - start, last - start)
+            if middle and (middle := _outside(spans, start + middle)) < last:
+                add_segment(first, middle)
+                add_segment(middle, last)
+            else:
+                self.segments.append((first, last))
+                self.contexts |= {first: paragraph.context} if paragraph.context else {}
 
-        for first, last in zip(cuts[::2], [*cuts[1::2], end], strict=True):
+        for first, last in _between(cuts, start, end):
             for cell in _CELL.finditer(plain, first - start, last - start):
                 offset = start + cell.start()
                 ends = [offset + end for end in (0, *sentence_ends(cell[0], self.language), len(cell[0]))]
-                # A number after a stop is no sentence, and the encoder would never see it as layout.
+                # A bare number joins the sentence before it. Alone it is not prose, so the encoder would miss it.
                 inner = [low for low, high in pairwise(ends[1:]) if not _NUMBER_ALONE.fullmatch(self.text, low, high)]
                 for low, high in pairwise([ends[0], *inner, ends[-1]]):
                     add_segment(low, high)
 
     def _is_hard(self, line_break: Span) -> bool:
-        """Markdown keeps a break after two spaces or a backslash."""
+        """Returns whether a line break is one that Markdown renders: after two spaces or a backslash."""
         return self.text.startswith("  ", line_break.start) or self.text[line_break.start - 1] == "\\"
 
-    def _blotted(self, start: int, end: int, spans: list[Span], fillers: str) -> str:
-        """A part of the text with the first filler for each character of a literal, and the second for markup."""
+    def _masked(self, start: int, end: int, spans: list[Span], fillers: str) -> str:
+        """Returns `text[start:end]` with literals overwritten by `fillers[0]`, and markup by `fillers[1]`."""
         parts = []
-        for span in _apart(spans):
+        for span in _without_overlaps(spans):
             filler = {Kind.LITERAL: fillers[0], Kind.BREAK: " ", Kind.CHARACTER: "\0"}.get(span.kind, fillers[1])
             parts += [self.text[start : span.start], filler * (min(span.end, end) - span.start)]
             start = span.end
         return "".join([*parts, self.text[start:end]])
 
     def _trimmed(self, start: int, end: int, plain: str, offset: int) -> Range:
-        """A segment without the white space, emoji and markup around it, which no model need then carry."""
+        """Returns a segment without the white space, emoji and markup at its ends, so the model need not copy them."""
 
         def stripped(start: int, end: int) -> Range:
             part = plain[start - offset : end - offset]
@@ -275,19 +268,19 @@ class Layout:
         for side in (0, -1):
             while inner and (inner[0].start == first if side == 0 else inner[-1].end == last):
                 span = inner[side]
-                is_markup = span.kind in MARKUP and span.written is None
+                is_markup = span.kind in MARKUP and span.replacement is None
                 if not (is_markup or _EMOJI.match(self.text, span.start) or self.text.startswith("{\\", span.start)):
                     break
                 first, last = stripped(span.end, last) if side == 0 else stripped(first, span.start)
                 del inner[side]
                 if not is_markup and not any(span.kind in MARKUP for span in spans):
                     start, end = first, last
-        # Half of a pair of marks would only confuse the model.
+        # If markup remains inside, the outer markup stays too: half of a pair would confuse the model.
         return (start, end) if any(span.kind in MARKUP for span in inner) else (first, last)
 
 
-def _apart(spans: Iterable[Span]) -> list[Span]:
-    """The spans in order, without any that starts inside an earlier or longer one."""
+def _without_overlaps(spans: Iterable[Span]) -> list[Span]:
+    """Returns the spans in order, without those that start inside an earlier or longer one."""
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if not kept or span.start >= kept[-1].end:
@@ -300,13 +293,24 @@ def _starting_in(spans: list[Span], start: int, end: int) -> list[Span]:
     return spans[first:last]
 
 
-def _around(spans: list[Span], place: int) -> list[Span]:
-    index = bisect_right(spans, place - 1, key=attrgetter("start"))
-    return [span for span in spans[max(index - 1, 0) : index] if span.end > place]
+def _outside(spans: list[Span], place: int) -> int:
+    """Returns `place`, or the end of the span that it falls inside."""
+    before = bisect_left(spans, place, key=attrgetter("start"))
+    return max(place, spans[before - 1].end) if before else place
+
+
+def _between(spans: list[Span], start: int, end: int) -> Iterator[Range]:
+    """Yields the ranges before, between and after the spans."""
+    return zip([start, *(span.end for span in spans)], [*(span.start for span in spans), end], strict=True)
+
+
+def _soft_cue_breaks(lines: list[str]) -> list[bool]:
+    """Does what `soft_line_breaks` does for subtitles, in which a dash starts another speaker's line."""
+    return [not (ends_a_sentence(line) or after.lstrip("\0").startswith("-")) for line, after in pairwise(lines)]
 
 
 def pair_segments(first: Layout, second: Layout) -> list[tuple[Range, Range]]:
-    """Matches a text with its translation: by sentence where their numbers agree, else by line, else whole."""
+    """Aligns a text with its translation: by sentence where the counts agree, else by line, else as a whole."""
 
     def by_line(layout: Layout) -> list[list[Range]]:
         lines: list[list[Range]] = []

@@ -1,6 +1,6 @@
 """Finds the prose in Markdown, with markdown-it-py.
 
-That parser gives each block's lines but no places within them, so its inline rules are wrapped to note where they
+That parser reports each block's lines but no character offsets, so its inline rules are wrapped to record where they
 match.
 """
 
@@ -16,7 +16,7 @@ from markdown_it.token import Token
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
-from .html_structure import INLINE, INLINE_CODE, NOT_PROSE, add_html, entity_span
+from .html_structure import INLINE, INLINE_CODE, NOT_PROSE, entity_span, parse_html
 from .spans import Kind, Paragraph, Range, Span, Structure
 
 LINE_END = re.compile(r"\r\n?|\n")
@@ -24,7 +24,7 @@ MAX_INLINE_CHARACTERS = 10_000  # Some inline rules take quadratic time, so a lo
 MAY_HAVE_MARKUP = re.compile(r"[`*_~\[<&\\]")
 TAG_NAME = re.compile(r"</?([A-Za-z][\w-]*)")
 LINK_TITLE = re.compile(r"""\s["'(]\S+ \S.*["')]\s*\)?$""", re.DOTALL)
-# What people type as a list item's marker, beyond Markdown's own.
+# People also type these list markers, which Markdown does not define.
 OTHER_MARKERS = re.compile(r"(?:(?:[•▪◦]|[a-z]\)|\[[ xX]\])\s+)*")
 CODE_SIGNS = regex.compile(r"[={}<>\\$|#@`]|&\w+;|\w_\w|\(\)|::|\w\.\w+\(|\w\([\"'\d]|\s--?[a-z]|^\w+\(\w*\);?$")
 CODE_WORDS = regex.compile(
@@ -34,7 +34,7 @@ CODE_WORDS = regex.compile(
 
 
 def is_prose(line: str) -> bool:
-    """Whether an indented line is a sentence and not code. People indent quotations and letters too."""
+    """Returns whether an indented line is a sentence rather than code, since people indent quotations too."""
     if CODE_SIGNS.search(line) or CODE_WORDS.match(line):
         return False
     words = len(regex.findall(r"\p{L}+", line)) + len(regex.findall(r"\p{Lo}", line)) // 2
@@ -44,7 +44,10 @@ def is_prose(line: str) -> bool:
 
 
 def _fence_unless_underline(state: Any, line: int, end_line: int, silent: bool) -> bool:
-    """In reStructuredText, tildes underline a heading. Taken for a fence, they would swallow the rest of the file."""
+    """Replaces the fence rule, so that tildes under a heading count as an underline, as in reStructuredText.
+
+    Read as the start of a code fence, they would swallow the rest of the file.
+    """
 
     def content(number: int) -> str:
         return state.src[state.bMarks[number] : state.eMarks[number]].strip() if 0 <= number < end_line else ""
@@ -58,10 +61,11 @@ def _fence_unless_underline(state: Any, line: int, end_line: int, silent: bool) 
     return rules_block.fence(state, line, end_line, silent)
 
 
-def _noting(name: str, rule: Callable[[Any, bool], bool], state: Any, silent: bool) -> bool:
-    start, first_token, notes = state.pos, len(state.tokens), state.env["notes"]
+def _run_and_record(name: str, rule: Callable[[Any, bool], bool], state: Any, silent: bool) -> bool:
+    """Runs an inline rule, and appends the offsets and tokens of its match to `state.env["matches"]`."""
+    start, first_token, matches = state.pos, len(state.tokens), state.env["matches"]
     offset = state.env["offset"]
-    if name == "image":  # Its description is parsed as a text of its own.
+    if name == "image":  # The parser reads an image's description as a separate text that starts at offset 0.
         state.env["offset"] = offset + start + 2
     found = rule(state, silent)
     state.env["offset"] = offset
@@ -69,7 +73,7 @@ def _noting(name: str, rule: Callable[[Any, bool], bool], state: Any, silent: bo
         label_end = None
         if name in ("link", "image"):
             label_end = offset + state.md.helpers.parseLinkLabel(state, start + (name == "image"), False)
-        notes.append((name, offset + start, offset + state.pos, label_end, state.tokens[first_token:]))
+        matches.append((name, offset + start, offset + state.pos, label_end, state.tokens[first_token:]))
     return found
 
 
@@ -77,21 +81,19 @@ def _noting(name: str, rule: Callable[[Any, bool], bool], state: Any, silent: bo
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"inline_definitions": True}).enable(["table", "strikethrough"])
     parser.use(dollarmath_plugin, allow_blank_lines=False).use(footnote_plugin, inline=False, move_to_end=False)
-    parser.disable(["math_inline", "footnote_ref", "fragments_join"])  # `$5 and $6` is no formula.
+    parser.disable(["math_inline", "footnote_ref", "fragments_join"])  # They would read `$5 and $6` as a formula.
     parser.core.ruler.enableOnly(["normalize", "block"])
     parser.block.ruler.at("fence", _fence_unless_underline, {"alt": ["paragraph", "reference", "blockquote", "list"]})
-    rules = {
-        name: getattr(rules_inline, name) for name in ("escape", "link", "image", "autolink", "html_inline", "entity")
-    }
-    rules |= {"backticks": rules_inline.backtick}
+    names = ("escape", "link", "image", "autolink", "html_inline", "entity")
+    rules = {name: getattr(rules_inline, name) for name in names} | {"backticks": rules_inline.backtick}
     rules |= {name: getattr(rules_inline, name).tokenize for name in ("emphasis", "strikethrough")}
     for name, rule in rules.items():
-        parser.inline.ruler.at(name, partial(_noting, name, rule))
+        parser.inline.ruler.at(name, partial(_run_and_record, name, rule))
     return parser
 
 
 class MarkdownReader:
-    """Reads `text`, in which the parts that are known to be no Markdown may be blanked out."""
+    """Adds the paragraphs and markup of `text` to `structure`. The caller blanks out whatever is not Markdown."""
 
     def __init__(self, text: str, structure: Structure) -> None:
         self.text, self.structure = text.replace("\0", "\ufffd"), structure
@@ -118,7 +120,7 @@ class MarkdownReader:
                 self.structure.skipped.append((whole, "a link's title"))
 
     def _lines(self, token: Token, cursor: int = 0, is_cell: bool = False) -> list[Range]:
-        """Where the lines of a block's content stand in the text."""
+        """Returns the range in the text of each line of a block's content."""
         assert token.map is not None
         lines, content = [], token.content.replace("|", "\\|") if is_cell else token.content
         numbers = iter(range(token.map[0], min(token.map[1], len(self.starts))))
@@ -137,8 +139,7 @@ class MarkdownReader:
         start, parts = lines[0][0], []
         for (first, last), previous in zip(lines, [start, *(end for _, end in lines)], strict=False):
             parts += [re.sub(r"[^\r\n]", " ", self.text[previous:first]), self.text[first:last]]
-        found, block = Structure(), "".join(parts)
-        add_html(block, 0, len(block), found)
+        found = parse_html("".join(parts))
         for paragraph in found.paragraphs:
             moved = [(start + first, start + last) for first, last in paragraph.lines]
             self.structure.paragraphs.append(paragraph._replace(lines=moved))
@@ -166,7 +167,7 @@ class MarkdownReader:
         return lines[-1][1] if lines else cursor
 
     def _is_indented_code(self, first: Range, previous: Range, line: Range) -> bool:
-        """CommonMark wants a blank line before indented code, and people leave it out."""
+        """Returns whether a line is indented code that lacks the blank line that CommonMark requires before it."""
         column, first_column = (place - self.starts[bisect_right(self.starts, place) - 1] for place, _ in (line, first))
         text = self.text[slice(*line)]
         if (column - first_column < 4 and self.text[line[0] - 1] != "\t") or is_prose(text):
@@ -187,15 +188,15 @@ class MarkdownReader:
         self.structure.paragraphs.append(Paragraph(lines, context))
 
     def _inline_spans(self, source: str, offset: int) -> Iterator[Span]:
-        environment: dict[str, Any] = self.environment | {"notes": [], "offset": offset}
+        environment: dict[str, Any] = self.environment | {"matches": [], "offset": offset}
         _parser().inline.parse(source, _parser(), environment, [])
         opened: dict[str, int] = {}
-        for name, start, end, label_end, tokens in environment["notes"]:
+        for name, start, end, label_end, tokens in environment["matches"]:
             written = self.text[start:end]
             if name in ("link", "image"):
                 yield from self._link_spans(start, label_end, end, name == "image")
             elif name in ("emphasis", "strikethrough"):
-                if any(token.type != "text" for token in tokens):  # It found its partner.
+                if any(token.type != "text" for token in tokens):  # The delimiter was paired with another.
                     yield Span(start, end, Kind.EMPHASIS)
             elif name == "entity":
                 yield entity_span(self.text, start, end)
@@ -209,13 +210,13 @@ class MarkdownReader:
             elif name == "escape":
                 if regex.fullmatch(r"\\[[:punct:]]", written) and written[1] not in "()":  # Those may open LaTeX.
                     yield Span(start, end, Kind.TAG)
-            elif written.strip("`"):  # Backticks with no partner are text.
+            elif written.strip("`"):  # Unpaired backticks are ordinary text.
                 yield Span(start, end, Kind.LITERAL)
 
     def _link_spans(self, start: int, label_end: int, end: int, is_image: bool) -> Iterator[Span]:
         label_start, closing = start + 1 + is_image, self.text[label_end:end]
         yield Span(start, label_start, Kind.TAG)
-        # In `[book]`, the text is also the key, which a translated link must go on naming.
+        # In `[book]`, the label is also the reference's key, so the translated link must name that key explicitly.
         keyed = f"][{self.text[label_start:label_end]}]" if closing in ("]", "][]") else None
         yield Span(label_end, end, Kind.TAG, keyed)
         if LINK_TITLE.search(closing[-500:]):

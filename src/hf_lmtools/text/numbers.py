@@ -14,9 +14,9 @@ GROUP = 3
 
 
 def read_number(written: str, language: str) -> str:
-    """Returns a match of `NUMBER` in ASCII digits, with a decimal point and no grouping.
+    """Returns a match of `NUMBER` in ASCII digits, with a decimal point and no thousands separators.
 
-    The language matters only where the form leaves it open, as in `1.250`. A date or version keeps its parts.
+    The language matters only for an ambiguous form such as `1.250`. A date or a version number keeps its parts.
     """
     sign, written = ("", written) if written[0].isdecimal() else ("-", written[1:])
     groups = ["".join(str(int(digit)) for digit in group) for group in re.findall(r"\d+", written)]
@@ -37,14 +37,14 @@ def read_number(written: str, language: str) -> str:
 
 
 def respell(written: str, source: str, target: str) -> str:
-    """Leaves a number as it is, unless the target's readers would take it for another: `1.250` in English."""
+    """Swaps a number's points and commas if readers of `target` would misread it, as with German `1.250` in English."""
     if read_number(written, source) == read_number(written, target):
         return written
     return written.translate(str.maketrans(".,\N{FULLWIDTH FULL STOP}", ",.,"))
 
 
 def in_digits_of(written: str, example: str = "0") -> str:
-    """Writes a number with the digits of the script that `example` has."""
+    """Rewrites a number in the same script's digits as `example`."""
     zero = next(ord(each) - int(each) for each in example if each.isdecimal())
     return "".join(chr(zero + int(each)) if each.isdecimal() else each for each in written)
 

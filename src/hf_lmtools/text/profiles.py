@@ -1,4 +1,4 @@
-"""A small language classifier that a bridge fits on its own training text, and carries in its processor."""
+"""Fits and scores character-trigram profiles, with which a bridge detects the languages that it was trained on."""
 
 import math
 from collections import Counter
@@ -12,12 +12,12 @@ MAX_TEXTS, CLASSIFIED_TEXTS, MIN_LABEL_SHARE = 5000, 200, 0.03
 
 
 class Profile(TypedDict):
-    """What a language's training text looked like."""
+    """Describes one language's training text. The processor saves it."""
 
     trigrams: dict[str, int]
-    """Its most common character trigrams, with how often each occurs per million."""
+    """The most common character trigrams, each with its count per million."""
     labels: list[str]
-    """What a general language identifier often took it for, rightly or wrongly."""
+    """The labels that the general language identifier often gave that text, right or wrong."""
 
 
 def _trigrams(text: str) -> list[str]:
@@ -29,18 +29,17 @@ def fit_profile(texts: Sequence[str], identify: Callable[[str], str]) -> Profile
     """Returns the profile of the language that `texts` are in. `identify` is the general language identifier."""
     counts = Counter(trigram for text in texts[:MAX_TEXTS] for trigram in _trigrams(text))
     labels, total = Counter(map(identify, texts[:CLASSIFIED_TEXTS])), counts.total()
+    common = counts.most_common(PROFILE_SIZE)
     return {
-        "trigrams": {
-            key: max(count * MILLION // total, UNSEEN_COUNT) for key, count in counts.most_common(PROFILE_SIZE)
-        },
+        "trigrams": {key: max(count * MILLION // total, UNSEEN_COUNT) for key, count in common},
         "labels": [label for label, count in labels.items() if count >= MIN_LABEL_SHARE * labels.total()],
     }
 
 
 def best_profile(text: str, profiles: Mapping[str, Profile]) -> tuple[str, float] | None:
-    """The language under whose profile a text is likeliest, and how well it fits that.
+    """Returns the language under whose profile a text is likeliest, and how well the text fits that profile.
 
-    The fit is the share of the text's trigrams that the profile has, over that share for its own training text.
+    The fit is the share of the text's trigrams that the profile covers, divided by that share for its training text.
     """
     if not profiles or not (trigrams := _trigrams(text)):
         return None

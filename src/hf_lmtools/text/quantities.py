@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import pairwise
 
 import regex
 
@@ -14,10 +15,10 @@ from .sentences import base_language
 from .spans import NUMBER
 
 MAX_DIGITS = 30
-SMALL = 12  # Languages differ in whether they write digits up to here, and have many words for them.
+SMALL = 12  # Up to this value, languages differ in using digits or words, and the words have many forms.
 BUDDHIST_ERA = 543
 CONVERSION_TOLERANCE = Decimal("0.065")
-# Units that translators convert, by their English names, with the metric values of one of each.
+# Translators convert these imperial units. Each pattern maps to the metric values that one such unit may become.
 UNITS = {
     r"miles?|mph|mi": ("1.609", "1609"),
     r"feet|foot|ft": ("0.3048", "30.48"),
@@ -37,7 +38,7 @@ _CLOCK = regex.compile(r" ?(?::|h ?\d|h\b|uhr|時|点|时|น\.)")
 _ROMAN = regex.compile(r"(?<![A-Za-z])[IVX]+(?![A-Z]|[a-z]{3})")
 _MINUS = regex.compile(r"[-\u2013\u2212]|(?i:min|moins|menos|零下|минус|マイナス)")
 _WORD = regex.compile(r"(?<![\w-])\p{L}++(?:(?<=ty)-\p{L}++)?")
-# English words that are numbers only in these uses.
+# These English words count as numbers only in the contexts that the patterns match.
 _SMALL_NUMBERS = {
     1: regex.compile(rf"{ONE_UNIT.pattern}|(?<!\b(?:no|the|this|that|which|any|\w+(?:al|est|er|ly)) )\bone(?=[ -]\w)"),
     5: regex.compile(r"(?<=\b(?:in|since|until|last|of|\d+) )May\b|\bMay(?= \d)"),
@@ -46,8 +47,8 @@ _SMALL_NUMBERS = {
 _NUMERALS = "\u3007一二三四五六七八九十百千万何数幾半"
 _COUNTERS = "[ヶヵカか]月|[かヵカ]国|[番度回日年]目|(?<!今|先|来|毎)週間|[年月]生(?!まれ)"
 _COUNTERS_AFTER_A_PARTICLE = r"つ[のはがをに目で]|[倍位回台歳](?!\p{Han})|年間|分の\d|[億万]ドル"
-# What is left of a number that has lost a digit: `.000`, `15:0`, `05` where it is no time or date, a lone `%` or `pm`,
-# and a Japanese counter with nothing to count.
+# Matches the remains of a number that has lost digits: `.000`, `15:0`, `05` outside a time or date, `pm` without an
+# hour, and a Japanese counter without a number.
 _BROKEN = regex.compile(
     r"(?<![\d\p{L}])[.,]000|\b\d\d:\d\b|(?<![\d.,:/h時-]\s?)0\d++(?!\s?[.,:/h-]|\d)"
     rf"|(?<![\d{_NUMERALS}]\s?)(?:{_COUNTERS}|(?<=^|[\s\p{{P}}はをがにのもう])(?:{_COUNTERS_AFTER_A_PARTICLE}))"
@@ -60,12 +61,12 @@ _CHAIN = regex.compile(r" ?(?:多|余|餘|de |d'|-)? ?")
 
 @dataclass
 class Quantity:
-    """A number as it is written, and all that it may mean.
+    """Holds a number as it is written, and every value that it may mean.
 
     Attributes:
-        values: its value with any magnitude, and others that a translation may rightly give.
-        parts: the numbers of a time or a date, which a translation may write apart.
-        is_plain: whether it has no magnitude and is no time, so that its digits are its value.
+        values: its value times any magnitude word, and the other values that a correct translation may give.
+        parts: the components of a time or a date, which a translation may write separately.
+        is_plain: whether its digits alone give its value, as they do without a magnitude word or a time of day.
     """
 
     start: int
@@ -77,6 +78,7 @@ class Quantity:
 
 
 def quantities_in(text: str, language: str) -> list[Quantity]:
+    """Returns the numbers that a text writes in digits."""
     if not _DIGIT.search(text):
         return []
     pattern, powers = magnitudes(language)
@@ -117,22 +119,22 @@ def quantities_in(text: str, language: str) -> list[Quantity]:
 
 
 @dataclass
-class Side:
-    """A sentence, and the values that it states."""
+class SentenceNumbers:
+    """Holds a sentence and the numbers that it states."""
 
     text: str
     language: str
     quantities: list[Quantity]
 
     @classmethod
-    def of(cls, text: str, language: str) -> "Side":
+    def of(cls, text: str, language: str) -> "SentenceNumbers":
         return cls(text, language, quantities_in(text, language))
 
     def stated_values(self) -> set[Decimal]:
         return {value for each in self.quantities if each.written != "00" for value in (*each.values, *each.parts)}
 
-    def unstated(self, other: "Side") -> list[Quantity]:
-        """The quantities of `other` that this sentence does not give in any form."""
+    def omitted(self, other: "SentenceNumbers") -> list[Quantity]:
+        """Returns the quantities of `other` that this sentence does not give in any form."""
         values = self.stated_values()
         missing = [each for each in other.quantities if values.isdisjoint(each.values)]
         if missing:
@@ -148,8 +150,8 @@ class Side:
     def spells(self, quantity: Quantity) -> bool:
         return any(map(self._spells, quantity.values))
 
-    def _implied(self, other: "Side") -> Iterator[Decimal]:
-        """The other ways to give this sentence's years, and its Roman numerals."""
+    def _implied(self, other: "SentenceNumbers") -> Iterator[Decimal]:
+        """Yields the other forms of this sentence's years, such as `90` for `1990`, and its Roman numerals' values."""
         for quantity in self.quantities:
             for year in (value for value in quantity.values if 1000 <= value < 2700 and quantity.written.isdecimal()):
                 if "th" in map(base_language, (self.language, other.language)):
@@ -161,37 +163,30 @@ class Side:
                 yield from (Decimal(century + int(quantity.written)) for century in (1800, 1900, 2000))
         for numeral in _ROMAN.findall(self.text):
             digits = [{"I": 1, "V": 5, "X": 10}[letter] for letter in numeral]
-            yield Decimal(
-                sum(-own if own < after else own for own, after in zip(digits, [*digits[1:], 0], strict=True))
-            )
+            yield Decimal(sum(-own if own < after else own for own, after in pairwise([*digits, 0])))
 
     def _spells(self, value: Decimal) -> bool:
-        """Whether the sentence says `value` in words, perhaps as `three million` or as `a million`."""
+        """Returns whether the sentence gives `value` in words, including forms such as `three million`."""
         text, (pattern, powers) = folded(self.text), magnitudes(self.language)
-        sizes = {
-            0,
-            *(power for word in pattern.findall(text) if len(word) > 2 or not word.isascii() for power in powers[word]),
-        }
         if value == 1 and ONE_UNIT.search(text):
             return True
-        for power in sizes:
+        found = (powers[word] for word in pattern.findall(text) if len(word) > 2 or not word.isascii())
+        for power in {0}.union(*found):
             count = value / 10**power
             if (power and count == 1) or ((words := spellings(count, self.language)) and words.search(text)):
                 return True
         return False
 
-    def _converts(self, value: Decimal, other: "Side") -> bool:
-        """Whether this sentence has `value` in another unit. One of the two must name that unit in English."""
-        for side, is_own in ((self, True), (other, False)):
-            for quantity in side.quantities:
-                after = side.text[quantity.end : quantity.end + 24].lower()
+    def _converts(self, value: Decimal, other: "SentenceNumbers") -> bool:
+        """Returns whether this sentence gives `value` in another unit. One sentence must name the unit in English."""
+        for numbers, is_own in ((self, True), (other, False)):
+            for quantity in numbers.quantities:
+                after = numbers.text[quantity.end : quantity.end + 24].lower()
                 for imperial in quantity.values if is_own else quantity.values & {value}:
                     rivals = [value] if is_own else [each for own in self.quantities for each in own.values]
                     for metric in _metric_values(imperial, after):
-                        if any(
-                            abs(rival - metric) <= max(abs(metric) * CONVERSION_TOLERANCE, Decimal("0.5"))
-                            for rival in filter(None, rivals)
-                        ):
+                        tolerance = max(abs(metric) * CONVERSION_TOLERANCE, Decimal("0.5"))
+                        if any(abs(rival - metric) <= tolerance for rival in filter(None, rivals)):
                             return True
         return False
 
@@ -205,32 +200,36 @@ def _metric_values(value: Decimal, after: str) -> Iterator[Decimal]:
 
 
 def checked_numbers(sentence: str, source: str, output: str, target: str) -> tuple[str, str | None]:
-    """Returns the translation with any certain slip put right, and what is still wrong with its numbers."""
-    original, written = Side.of(sentence, source), Side.of(output, target)
-    in_words = Side(sentence, source, _in_words(sentence, source, target))
+    """Checks the numbers of `output`, which translates `sentence` from `source` into `target`.
+
+    Returns:
+        The translation, with a mistyped number corrected if that is unambiguous, and a description of any other fault.
+    """
+    original, written = SentenceNumbers.of(sentence, source), SentenceNumbers.of(output, target)
+    in_words = SentenceNumbers(sentence, source, _in_words(sentence, source, target))
     if not (original.quantities or written.quantities or in_words.quantities or _BROKEN.search(output)):
         return output, None
-    missing, strays = written.unstated(original), original.unstated(written)
-    if len(missing) == len(strays) == 1 and _is_slip(missing[0], strays[0]):
-        right = in_digits_of(respell(missing[0].written, source, target), strays[0].written)
-        return output[: strays[0].start] + right + output[strays[0].end :], None
-    if missing := missing or written.unstated(in_words):
+    missing, extra = written.omitted(original), original.omitted(written)
+    if len(missing) == len(extra) == 1 and _is_typo(missing[0], extra[0]):
+        right = in_digits_of(respell(missing[0].written, source, target), extra[0].written)
+        return output[: extra[0].start] + right + output[extra[0].end :], None
+    if missing := missing or written.omitted(in_words):
         return output, f"{missing[0].written} is missing or has another value"
     if (broken := _BROKEN.search(output)) and not _BROKEN.search(sentence):
         return output, f"{broken[0].strip()} is not a complete number"
     digits = Counter(map(int, _DIGIT.findall(output)))
-    for score in _SCORE.finditer(sentence):  # Nobody writes half of `2-1` in words.
+    for score in _SCORE.finditer(sentence):  # Nobody spells out only half of a score such as `2-1`.
         if (wanted := Counter(map(int, score.groups()))) & digits and wanted - digits:
             return output, f"{score[0]} is missing or has another value"
-    for side, quantity in ((own, each) for own in (original, in_words) for each in own.quantities):
-        if _mentions(side, quantity) > _mentions(written, quantity) > 0 and not written.spells(quantity):
+    for numbers, quantity in ((own, each) for own in (original, in_words) for each in own.quantities):
+        if _mentions(numbers, quantity) > _mentions(written, quantity) > 0 and not written.spells(quantity):
             return output, f"{quantity.written} is there less often than in the source"
-    # A small number may translate any of many words, unless it stands where one of the source's has gone.
+    # An extra small number may translate a word such as `both`, so it is a fault only if a source number has gone.
     stated = written.stated_values()
     is_one_gone = len(written.quantities) <= len(original.quantities)
     is_one_gone |= any(stated.isdisjoint(each.values) for each in original.quantities)
-    if strays := [each for each in strays if is_one_gone or not _is_small(each)]:
-        return output, f"{strays[0].written} is not in the source"
+    if extra := [each for each in extra if is_one_gone or not _is_small(each)]:
+        return output, f"{extra[0].written} is not in the source"
     negative = [each for each in original.quantities if _is_negative(each, sentence) and each.values & stated]
     if negative and not _MINUS.search(output):
         return output, f"{negative[0].written} has lost its sign"
@@ -238,9 +237,9 @@ def checked_numbers(sentence: str, source: str, output: str, target: str) -> tup
 
 
 def _in_words(sentence: str, source: str, target: str) -> list[Quantity]:
-    """The counts and months that an English sentence spells out.
+    """Returns the numbers and months that an English sentence spells out.
 
-    Small ones take too many forms to be missed with any certainty, unless the target language never inflects them.
+    Small numbers have too many inflected forms to check reliably, so they count only if the target never inflects them.
     """
     if base_language(source) != ENGLISH or not has_number_words(target):
         return []
@@ -252,8 +251,8 @@ def _in_words(sentence: str, source: str, target: str) -> list[Quantity]:
     return [Quantity(word.start(), word.end(), word[0], {value}) for word, value in words]
 
 
-def _mentions(side: Side, quantity: Quantity) -> int:
-    return sum(not quantity.values.isdisjoint((*each.values, *each.parts)) for each in side.quantities)
+def _mentions(numbers: SentenceNumbers, quantity: Quantity) -> int:
+    return sum(not quantity.values.isdisjoint((*each.values, *each.parts)) for each in numbers.quantities)
 
 
 def _is_negative(quantity: Quantity, text: str) -> bool:
@@ -264,8 +263,8 @@ def _is_small(quantity: Quantity) -> bool:
     return any(0 < value <= SMALL and value == int(value) for value in quantity.values)
 
 
-def _is_slip(wanted: Quantity, found: Quantity) -> bool:
-    """Whether `found` is a plain number of several digits with its point lost, or one digit lost or two swapped."""
+def _is_typo(wanted: Quantity, found: Quantity) -> bool:
+    """Returns whether `found` is `wanted` with its decimal point lost, one digit lost, or two digits swapped."""
     right, wrong = ("".join(str(int(digit)) for digit in _DIGIT.findall(each.written)) for each in (wanted, found))
     if not (wanted.is_plain and found.is_plain):
         return False

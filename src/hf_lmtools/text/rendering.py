@@ -1,4 +1,4 @@
-"""Translates whole documents with a function that translates sentences, and keeps all that is not their prose."""
+"""Translates whole documents with a function that translates sentences, and changes nothing but their prose."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -18,17 +18,17 @@ from .repair import Checked, Sentence, Slot
 from .spans import Range
 
 EXCERPT_CHARACTERS = 60
-MAX_SENTENCE_BYTES = 1500  # Translators drop parts of longer ones, which are therefore cut at a clause.
+MAX_SENTENCE_BYTES = 1500  # Translators drop parts of longer sentences, so those are split at a clause.
 _FINAL_STOP = regex.compile(r"\s*\p{Sentence_Terminal}+$")
 
 
-class Written(NamedTuple):
-    """A translation.
+class TextOutput(NamedTuple):
+    """Holds a translation or an answer in one language.
 
     Attributes:
-        text: the document in the target language.
-        truncated: whether a sentence ran into the model's token limit.
-        warnings: one for each sentence that may be wrong, and for each piece of prose that was not translated.
+        text: the text in the target language.
+        truncated: whether generation hit the token limit in any sentence.
+        warnings: a message for each sentence that may be wrong, and for each piece of prose that was not translated.
     """
 
     text: str
@@ -37,34 +37,34 @@ class Written(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A segment, or a fragment of one, of the text of job number `job`, to be written in `languages`."""
+    """Asks for one segment or fragment of `jobs[job]` to be translated into `languages`."""
 
     job: int
     start: int
     end: int
     text: str
-    """What a model should read for it."""
+    """The model's input."""
     languages: Sequence[str]
     is_retry: bool = False
-    """Whether its first translation failed, so that a wider search is worth its time."""
+    """Whether the first translation failed its checks, so that beam search is worth the time."""
     is_masked: bool = False
     """Whether `text` has placeholders."""
 
 
-Translate = Callable[[list[Unit]], Sequence[Sequence[Written]]]
-"""Gives each unit in each of its languages."""
+Translate = Callable[[list[Unit]], Sequence[Sequence[TextOutput]]]
+"""Returns, for each unit, its translation into each of its languages."""
 
 
 @dataclass
 class Job:
-    """A text, or a `part` of it, to be written in several languages."""
+    """Asks for a text, or a `part` of it, to be translated into several languages."""
 
     layout: Layout
     languages: Sequence[str]
     part: Range | None = None
     glossary: Glossary | None = None
     masks_numbers: bool = True
-    """Whether a sentence with a wrong number is tried again with placeholders, or else only with a wider search."""
+    """Whether the retry of a sentence with a wrong number replaces its numbers with placeholders."""
 
     @property
     def bounds(self) -> Range:
@@ -74,14 +74,14 @@ class Job:
     def segments(self) -> list[Range]:
         (start, end), segments = self.bounds, self.layout.segments
         first, last = bisect_right(segments, start, key=itemgetter(1)), bisect_left(segments, end, key=itemgetter(0))
-        # In a text that still grows, an earlier part may have ended inside what is now one segment.
+        # While a text is being streamed, an earlier part may have ended inside what has since become one segment.
         start += self.layout.text[start : start + 1].isspace()
         return [(max(start, low), min(end, high)) for low, high in segments[first:last]]
 
 
 @dataclass
 class _Draft:
-    """One job in one language, while its sentences come in."""
+    """Collects the translated sentences and the warnings of one job in one language."""
 
     job: Job
     language: str
@@ -90,11 +90,12 @@ class _Draft:
     truncated: bool = False
 
     def warn(self, start: int, end: int, message: str) -> None:
+        """Adds a warning, in which `{}` becomes an excerpt of `text[start:end]`."""
         excerpt = " ".join(self.job.layout.text[start : min(end, start + 2 * EXCERPT_CHARACTERS)].split())
         cut = "..." * (len(excerpt) > EXCERPT_CHARACTERS)
         self.warnings.append((start, message.replace("{}", repr(excerpt[:EXCERPT_CHARACTERS] + cut), 1)))
 
-    def take(self, sentence: Sentence, checked: Checked, truncated: bool) -> None:
+    def accept(self, sentence: Sentence, checked: Checked, truncated: bool) -> None:
         assert checked.text is not None
         self.pieces[sentence.start, sentence.end] = checked.text
         self.truncated |= truncated
@@ -119,49 +120,71 @@ def translate_document(
     glossary: Terms | str | Path | None = None,
     lacking: Collection[str] = (),
     repair: bool = True,
-) -> Written:
-    """Translates the prose of a document in plain text, Markdown, HTML, SRT or WebVTT, and keeps all else as it is.
+) -> TextOutput:
+    """Translates the prose of a document with any translator, and keeps its markup, code and layout unchanged.
+
+    The document may be plain text, Markdown, HTML, SRT or WebVTT. The format is detected.
 
     Args:
         text: the document.
-        translate: any function from a list of sentences to a list of their translations. It is called again for the
-            sentences that fail their checks, which may then hold placeholders such as `X1`.
+        translate: a function from a list of sentences to a list of their translations. It is called up to three times:
+            with all sentences, with those that failed a check, and with fragments of those that failed again. In the
+            second call, sentences may hold placeholders such as `X1`, which it should copy.
         src_lang: the document's language, as a name or a tag. By default it is detected.
         tgt_lang: the language that `translate` writes.
-        glossary: terms that stay or have a fixed translation: `{"Red Rocket": None, "refund": {"de": "Erstattung"}}`,
-            or a JSON or YAML file of that.
-        lacking: characters that the translator cannot read. Dashes and quotes among them are made plain.
-        repair: whether each sentence is checked for its numbers, code, URLs and markup, and for loops.
+        glossary: terms to keep or to translate in a fixed way, as a mapping or the path of a JSON or YAML file. An
+            example is `{"Red Rocket": None, "refund": {"de": "Erstattung"}}`.
+        lacking: the characters that the translator's vocabulary lacks. Dashes and quotes among them are replaced by
+            ASCII ones, and words in a foreign script that contain them are copied.
+        repair: whether to check each sentence for wrong numbers, lost code, URLs or markup, and loops, and to retry the
+            sentences that fail.
 
     Returns:
-        The translation as `.text`, and as `.warnings` what may be wrong in it or was left untranslated.
+        A named tuple. Its `text` is the translated document, and its `warnings` name each sentence that may be wrong
+        and each piece of prose that was left untranslated.
+
+    Raises:
+        ValueError: if `text` is not a string, a language is unknown, the glossary is malformed, or `translate` does not
+            return one string per sentence.
+
+    Example:
+        ```python
+        from hf_lmtools import translate_document
+
+        def translate(sentences):  # A real one would call a model or a service.
+            known = {"Hunde": "Dogs", "Es sind 417 Hunde.": "There are 47 dogs."}
+            return [known[sentence] for sentence in sentences]
+
+        page = "<h1>Hunde</h1><p>Es sind 417 Hunde.</p>"
+        result = translate_document(page, translate, src_lang="de", tgt_lang="en")
+        assert result.text == "<h1>Dogs</h1><p>There are 417 dogs.</p>"  # The lost digit is restored.
+        ```
     """
     if not isinstance(text, str):
         raise ValueError(f"`text` is a {type(text).__name__}. Pass one document as a string.")
-    source, doubt = detect_language(text) if src_lang is None else (as_tag(src_lang), None)
+    source, warning = detect_language(text) if src_lang is None else (as_tag(src_lang), None)
     for tag in (source, target := as_tag(tgt_lang)):
         if parse_tag(tag) is None:
             raise ValueError(f"Unknown language {tag!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
 
-    def translate_units(units: list[Unit]) -> list[list[Written]]:
+    def translate_units(units: list[Unit]) -> list[list[TextOutput]]:
         outputs = list(translate([unit.text for unit in units]))
         if len(outputs) != len(units) or not all(isinstance(output, str) for output in outputs):
             raise ValueError(f"`translate` got {len(units)} sentences, and must return a list of as many strings.")
-        return [[Written(output)] for output in outputs]
+        return [[TextOutput(output)] for output in outputs]
 
     terms = None if glossary is None else Glossary.of(glossary)
-    layout = Layout.of(
-        text, source, lambda sentence: len(sentence.encode(errors="replace")) > MAX_SENTENCE_BYTES, lacking
-    )
-    ((written,),) = render([Job(layout, [target], None, terms)], translate_units, repair)
-    return written._replace(warnings=[*filter(None, [doubt]), *written.warnings])
+    layout = Layout.of(text, source, lambda part: len(part.encode(errors="replace")) > MAX_SENTENCE_BYTES, lacking)
+    ((written,),) = render([Job(layout, [target], glossary=terms)], translate_units, repair)
+    return written._replace(warnings=[*filter(None, [warning]), *written.warnings])
 
 
-def render(jobs: Sequence[Job], translate: Translate, repair: bool = True) -> list[list[Written]]:
-    """Returns each job's text in each of its languages.
+def render(jobs: Sequence[Job], translate: Translate, repair: bool = True) -> list[list[TextOutput]]:
+    """Translates each job's text into each of its languages.
 
-    A sentence that fails its checks is translated again whole. If that fails too, the first translation stays, with a
-    warning. Only one that has lost code, a URL, a tag or a term is cut into fragments, which costs fluency.
+    A sentence that fails its checks is translated again as a whole. If that fails too, the first translation is kept,
+    with a warning. Only a sentence that has lost code, a URL, a tag or a term is translated in fragments, because that
+    costs fluency.
     """
     drafts = [{language: _Draft(job, language) for language in job.languages} for job in jobs]
     units = [unit for index, job in enumerate(jobs) for unit in _units(index, job, drafts[index], repair)]
@@ -173,7 +196,7 @@ def render(jobs: Sequence[Job], translate: Translate, repair: bool = True) -> li
             if repair and checked.fault:
                 failures.append(_Failure(unit.job, draft, sentence, checked, output.truncated))
             else:
-                draft.take(sentence, checked, output.truncated)
+                draft.accept(sentence, checked, output.truncated)
     _translate_fragments(_translate_again(failures, translate), translate)
     return [[_joined(row[language]) for language in job.languages] for job, row in zip(jobs, drafts, strict=True)]
 
@@ -185,7 +208,7 @@ def _sentence(job: Job, start: int, end: int, language: str) -> Sentence:
 
 
 def _units(index: int, job: Job, drafts: dict[str, _Draft], repair: bool) -> list[Unit]:
-    """The job's sentences that need translating. What is left out gets a warning."""
+    """Returns the job's sentences that need translating, and warns about any prose that is left out."""
     layout, units = job.layout, []
     languages = [tag for tag in drafts if not (repair and is_same_variety(layout.language, tag))]
     for (start, end), what in layout.skipped:
@@ -198,14 +221,14 @@ def _units(index: int, job: Job, drafts: dict[str, _Draft], repair: bool) -> lis
                 drafts[language].warn(start, end, "{} was not translated, since it is in English.")
             continue
         units.append(Unit(index, start, end, text, languages))
-        if letter := _unread_letter(layout, start, end):
+        if letter := _unreadable_letter(layout, start, end):
             for language in languages:
                 drafts[language].warn(start, end, f"The translator cannot read {letter!r} in {{}}.")
     return units
 
 
-def _unread_letter(layout: Layout, start: int, end: int) -> str | None:
-    """A letter of a segment's prose that the model lacks. Those inside spans are copied, and so are not lost."""
+def _unreadable_letter(layout: Layout, start: int, end: int) -> str | None:
+    """Returns a letter of a segment's prose that the model lacks. Letters inside spans are copied, and do not count."""
     if not layout.lacking:
         return None
     letters = (each for text, span in layout.pieces(start, end) if not span for each in text if each.isalpha())
@@ -213,7 +236,7 @@ def _unread_letter(layout: Layout, start: int, end: int) -> str | None:
 
 
 def _translate_again(failures: list[_Failure], translate: Translate) -> list[_Failure]:
-    """Returns the sentences that still lack something that must arrive."""
+    """Retries the sentences that failed a check, and returns those that still lack a span that must survive."""
     units, wanted = [], list[list[Slot]]()
     for job, draft, sentence, checked, _ in failures:
         text, slots = sentence.text, sentence.slots()
@@ -224,22 +247,22 @@ def _translate_again(failures: list[_Failure], translate: Translate) -> list[_Fa
     broken = []
     for failure, unit, slots, (output,) in zip(failures, units, wanted, translate(units) if units else (), strict=True):
         again = failure.sentence.checked(output.text, slots)
-        is_usable = again.text is not None and output.text.strip() not in ("", unit.text)  # A copy translates nothing.
+        is_usable = again.text is not None and output.text.strip() not in ("", unit.text)  # A mere copy is unusable.
         if is_usable and (again.fault is None or failure.checked.text is None):
-            failure.draft.take(failure.sentence, again, output.truncated)
+            failure.draft.accept(failure.sentence, again, output.truncated)
         elif failure.checked.text is not None:
-            failure.draft.take(failure.sentence, failure.checked, failure.truncated)
+            failure.draft.accept(failure.sentence, failure.checked, failure.truncated)
         else:
             broken.append(failure)
     return broken
 
 
 def _translate_fragments(failures: list[_Failure], translate: Translate) -> None:
-    """Translates the prose between each sentence's spans, which are then copied."""
+    """Translates the prose between each sentence's spans piece by piece, so that the spans stay in place."""
     wanted = defaultdict(list)
     for job, draft, sentence, checked, _ in failures:
         layout, bounds = sentence.layout, (sentence.start, sentence.end)
-        draft.pieces |= {span[:2]: span.written for _, span in sentence.pieces if span and span.written}
+        draft.pieces |= {span[:2]: span.replacement for _, span in sentence.pieces if span and span.replacement}
         fragments = layout.fragments(*bounds, sentence.terms)
         if fragments:
             draft.warn(*bounds, f"{{}} was translated in pieces, since {checked.fault} in the whole.")
@@ -253,19 +276,19 @@ def _translate_fragments(failures: list[_Failure], translate: Translate) -> None
         for draft, output in zip(wanted[unit[:3]], outputs, strict=True):
             fragment = Sentence(draft.job.layout, unit.start, unit.end, draft.language)
             text = _as_fragment(output.text, unit.text) if output.text.strip() else ""
-            draft.take(fragment, fragment.checked(text, []), output.truncated)
+            draft.accept(fragment, fragment.checked(text, []), output.truncated)
 
 
 def _as_fragment(output: str, original: str) -> str:
-    """Translators make a sentence of whatever they get."""
+    """Removes the capital and the full stop that translators add to a fragment, unless the original has them."""
     output = " ".join(output.split())
     if not _FINAL_STOP.search(original):
         output = _FINAL_STOP.sub("", output)
     return output[:1].lower() + output[1:] if original[0].islower() and output[1:2].islower() else output
 
 
-def _joined(draft: _Draft) -> Written:
-    """The document with its sentences replaced. Between them, spaces come and go as the target language has them."""
+def _joined(draft: _Draft) -> TextOutput:
+    """Returns the document with its sentences replaced, and spaces between them as the target language requires."""
     layout, (place, last), parts = draft.job.layout, draft.job.bounds, list[str]()
     text, gains_spaces = layout.text, has_spaces(draft.language) and not has_spaces(layout.language)
     loses_spaces = has_spaces(layout.language) and not has_spaces(draft.language)
@@ -274,11 +297,11 @@ def _joined(draft: _Draft) -> Written:
             continue
         between = text[place:start]
         if loses_spaces and between == " " and _FINAL_STOP.match(text, max(0, start - 2), start - 1):
-            between = "" if regex.search(r"\p{Han}|\p{Hiragana}", written) else between  # Thai ends at a space.
+            between = "" if regex.search(r"\p{Han}|\p{Hiragana}", written) else between  # Thai needs the space.
         before = gains_spaces and regex.match(r"[\p{N}\p{L}\p{Terminal_Punctuation}]", text[max(start - 1, 0) : start])
         after = gains_spaces and regex.match(r"[A-Za-z\d]", text[end : end + 1])
         is_spaced = bool(parts) and not between and parts[-1].endswith(" ")
         parts += [between, " " * bool(before and not is_spaced), written + " " * bool(after)]
         place = end
     warnings = [message for _, message in sorted(draft.warnings)]
-    return Written("".join([*parts, text[place:last]]), draft.truncated, warnings)
+    return TextOutput("".join([*parts, text[place:last]]), draft.truncated, warnings)

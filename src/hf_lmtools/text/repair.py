@@ -1,4 +1,4 @@
-"""Holds a translated sentence against its source, and puts it back into the document's markup."""
+"""Checks a translated sentence against its source, and puts the document's markup back into it."""
 
 import html
 from collections import defaultdict, deque
@@ -17,9 +17,9 @@ from .sentences import on_one_line
 from .spans import Kind, Span
 
 SLOT = "\0"
-"""Stands for a span while the words around it are checked, escaped and wrapped."""
+"""Takes a span's place while the words around it are checked, escaped and wrapped."""
 LOOKALIKE = Span(0, 0, Kind.CHARACTER)
-"""Prose that is spelled as one of the sentence's marks is, and must not be taken for it."""
+"""Marks prose that has the same characters as some of the sentence's markup, and must not be mistaken for it."""
 MIN_LENGTH_SHARE, MIN_CHECKED_LENGTH = 0.3, 40
 _LOOP = regex.compile(r"(?<!\p{L})(\p{L}[^\0]{0,40}?)(?:[\s,.]+\1){3,}|(\p{Lo}[^\s\d\0]{0,15}?)\2{4,}")
 _DENSE = regex.compile(r"[\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}\p{Ethiopic}]")
@@ -27,29 +27,31 @@ _STARTS_A_BLOCK = r"[-+*#>=|~`<]|\d+[.)]"
 
 
 class Checked(NamedTuple):
+    """Holds the result of checking one translated sentence."""
+
     text: str | None
-    """The sentence as it goes into the document, or `None` if it has lost something that must arrive."""
+    """The sentence as it goes into the document, or `None` if it has lost a span that must survive."""
     fault: str | None = None
     needs_placeholders: Literal["spans", "numbers"] | None = None
-    """What a second try should hide behind placeholders. Numbers come with the spans."""
+    """What a retry should replace with placeholders. `"numbers"` includes the spans."""
 
 
 class Slot(NamedTuple):
-    """A span as the model should write it, and as the document gets it."""
+    """Holds a span as the model is `expected` to write it, and as it is `written` into the document."""
 
-    sought: str
+    expected: str
     written: str
     span: Span | None
 
     @property
     def is_translated_term(self) -> bool:
-        """Such a term may rightly be in another case, or inside a compound."""
-        return self.span is not None and self.span.kind is Kind.TERM and self.sought == self.span.written
+        """Returns whether this is a translated glossary term, which may be in another case or inside a compound."""
+        return self.span is not None and self.span.kind is Kind.TERM and self.expected == self.span.replacement
 
 
 @dataclass
 class Sentence:
-    """One segment of a layout on its way into one language."""
+    """Prepares one segment of a layout for translation into `target`, and checks the result."""
 
     layout: Layout
     start: int
@@ -63,7 +65,7 @@ class Sentence:
 
     @cached_property
     def text(self) -> str:
-        """What the model reads at first."""
+        """Returns the model's input for the first attempt."""
         return on_one_line("".join(text for text, _ in self.pieces))
 
     @cached_property
@@ -75,24 +77,24 @@ class Sentence:
         return self.layout.text[self.start : self.end]
 
     def slots(self) -> list[Slot]:
-        """What a translation of `text` should hold."""
+        """Returns the slots that a translation of `text` should contain."""
         slots, marks = [], {text for text, span in self.pieces if span and span.kind in MARKUP}
         for text, span in self.pieces:
             if span:
-                sought = span.written if span.kind is Kind.TERM and span.written else text
-                slots.append(Slot(sought, self._written(span), span))
+                expected = span.replacement if span.kind is Kind.TERM and span.replacement else text
+                slots.append(Slot(expected, self._written(span), span))
             else:
                 slots += [Slot(mark, mark, LOOKALIKE) for mark in marks for _ in range(text.count(mark))]
         return slots
 
     def masked(self, with_numbers: bool) -> tuple[str, list[Slot]]:
-        """The sentence with a placeholder for each span and perhaps each number, and what a translation should hold."""
+        """Returns the sentence with a placeholder for each span and optionally each number, and their slots."""
         letter = next((each for each in "XQZ" if not regex.search(rf"(?i){each} ?\d", self.text)), "XQ")
         parts, slots = [], list[Slot]()
 
         def add(written: str, span: Span | None) -> None:
             slots.append(Slot(f"{letter}{len(slots) + 1}", written, span))
-            parts.append(f" {slots[-1].sought} ")
+            parts.append(f" {slots[-1].expected} ")
 
         for text, span in self.pieces:
             place = 0
@@ -101,29 +103,32 @@ class Sentence:
                     parts.append(text[place : number.start])
                     add(in_digits_of(respell(number.written, self.layout.language, self.target)), None)
                     place = number.end
-            add(self._written(span), span) if span else parts.append(text[place:])
+            if span:
+                add(self._written(span), span)
+            else:
+                parts.append(text[place:])
         return regex.sub(r"(?<=\d) (?=[.,;:!?](?: |$))", "", " ".join("".join(parts).split())), slots
 
     def _written(self, span: Span) -> str:
-        return span.written or self.layout.text[span.start : span.end]
+        return span.replacement or self.layout.text[span.start : span.end]
 
     def checked(self, output: str, slots: Sequence[Slot], repair: bool = True) -> Checked:
-        """Finds `slots` in a translation, checks the words around them, and makes it fit the document."""
+        """Finds `slots` in a translation, checks the words around them, and restores the document's markup."""
         output = on_one_line(output.replace(SLOT, ""))
-        if output == self.text and not any(span.written for span in self.terms):
+        if output == self.text and not any(span.replacement for span in self.terms):
             return Checked(self.original)
         if not output:
             return Checked(self.original, "nothing was written, so it is left as it was")
         words, found = _with_slots(output, slots)
-        present = {(slot.sought, slot.span) for slot in found}
-        lost = [slot for slot in slots if (slot.sought, slot.span) not in present and slot.span is not LOOKALIKE]
+        present = {(slot.expected, slot.span) for slot in found}
+        lost = [slot for slot in slots if (slot.expected, slot.span) not in present and slot.span is not LOOKALIKE]
         if not repair:
-            return Checked(self._fitted(words, found))
+            return Checked(self._with_markup(words, found))
         if needed := [slot for slot in lost if slot.span is None or slot.span.kind is not Kind.EMPHASIS]:
             return Checked(None, f"{needed[0].written[:40]!r} was lost", "spans")
         if not _is_nested(slots, found):
             return Checked(None, "its tags changed places", "spans")
-        # Numbers go back in, to be checked like any others. Half of a pair of marks would show as a stray character.
+        # Masked numbers are restored first, so that they get checked. Unpaired emphasis would show, so it is dropped.
         fillings = [
             slot.written if slot.span is None else "" if lost and _is_emphasis(slot) else SLOT for slot in found
         ]
@@ -131,34 +136,33 @@ class Sentence:
         words = words.replace("  ", " ").strip() if lost else words
         found = [slot for slot, filling in zip(found, fillings, strict=True) if filling == SLOT]
         words, fault = checked_numbers(self.prose, self.layout.language, words, self.target)
-        text = self._fitted(words, found)
+        text = self._with_markup(words, found)
         if fault:
             return Checked(text, fault, "numbers")
-        if fault := _degenerate(self.prose, words):
+        if fault := _degeneration(self.prose, words):
             return Checked(text, fault)
         return Checked(text, "its emphasis was lost", "spans") if lost else Checked(text)
 
-    def _fitted(self, words: str, slots: Sequence[Slot]) -> str:
+    def _with_markup(self, words: str, slots: Sequence[Slot]) -> str:
+        """Escapes `words` for their context, restores the source's line breaks, and fills in the slots."""
         spans, context = self.layout.spans_in(self.start, self.end), self.layout.contexts.get(self.start)
         if not (spans or slots or context):
             return words
-        entities = {
-            html.unescape(self.layout.text[span.start : span.end]) for span in spans if span.kind is Kind.CHARACTER
-        }
+        entities = {html.unescape(self._written(span)) for span in spans if span.kind is Kind.CHARACTER}
         for character in '&<>"':
             if character in entities or (context == "html" and character not in f'{self.prose}"'):
                 words = words.replace(character, html.escape(character))
         words = words.replace("|", "\\|") if context == "cell" else words
-        breaks = [self.layout.text[span.start : span.end] for span in spans if span.kind is Kind.BREAK]
+        breaks = [self._written(span) for span in spans if span.kind is Kind.BREAK]
         parts = words.split(SLOT)
         for index, slot in enumerate(slots):
             if slot.span and slot.span.kind in MARKUP:
-                self._close_up(parts, index, slot.span)
+                self._remove_inner_space(parts, index, slot.span)
         parts = _wrapped(SLOT.join(parts), breaks, self.target).split(SLOT)
         return _filled(parts, [slot.written for slot in slots])
 
-    def _close_up(self, parts: list[str], index: int, span: Span) -> None:
-        """Models and placeholders put spaces on both sides of a mark, and `** bold **` is no emphasis."""
+    def _remove_inner_space(self, parts: list[str], index: int, span: Span) -> None:
+        """Removes a space that the model added inside markup, since `** bold **` does not render as bold."""
         text, is_closing = self.layout.text, _is_closing(self.layout.text, span)
         if is_closing and not text[span.start - 1].isspace():
             parts[index] = parts[index].rstrip(" ")
@@ -181,19 +185,17 @@ def _is_emphasis(slot: Slot) -> bool:
 
 
 def _with_slots(output: str, slots: Sequence[Slot]) -> tuple[str, list[Slot]]:
-    """Returns the output with `SLOT` in place of each slot that it has, and those slots in its order."""
+    """Returns the output with `SLOT` in place of each slot that it contains, and those slots in the output's order."""
     if not slots:
         return output, []
     waiting, found, forms = defaultdict(deque), [], {}  # type: ignore[var-annotated]
     for slot in slots:
-        waiting[key := slot.sought.upper().replace(" ", "")].append(slot)
+        waiting[key := slot.expected.upper().replace(" ", "")].append(slot)
         is_whole_word = not slot.is_translated_term
-        before = "(?<![A-Za-z0-9])" * (is_whole_word and slot.sought[0].isascii() and slot.sought[0].isalnum())
-        after = "(?![A-Za-z0-9])" * (is_whole_word and slot.sought[-1].isascii() and slot.sought[-1].isalnum())
-        spellings = (
-            regex.escape(each, literal_spaces=True).replace(" ", " ?") for each in {slot.sought, slot.sought.upper()}
-        )
-        forms[key] = f"{before}(?:{'|'.join(spellings)}){after}"
+        before = "(?<![A-Za-z0-9])" * (is_whole_word and slot.expected[0].isascii() and slot.expected[0].isalnum())
+        after = "(?![A-Za-z0-9])" * (is_whole_word and slot.expected[-1].isascii() and slot.expected[-1].isalnum())
+        spellings = (regex.escape(each, literal_spaces=True) for each in {slot.expected, slot.expected.upper()})
+        forms[key] = f"{before}(?:{'|'.join(spellings).replace(' ', ' ?')}){after}"
 
     def take(match: regex.Match[str]) -> str:
         if not (queue := waiting.get(match[0].upper().replace(" ", ""))):
@@ -208,7 +210,7 @@ def _with_slots(output: str, slots: Sequence[Slot]) -> tuple[str, list[Slot]]:
 
 
 def _is_nested(wanted: Sequence[Slot], found: Sequence[Slot]) -> bool:
-    """Whether the tags pair up as in the source. Whole pairs may change places."""
+    """Returns whether the tags pair up as in the source. Whole pairs may change places."""
 
     def pairs(slots: Sequence[Slot]) -> list[tuple[str, str]]:
         opened, closed = list[str](), []
@@ -222,8 +224,8 @@ def _is_nested(wanted: Sequence[Slot], found: Sequence[Slot]) -> bool:
     return pairs(wanted) == pairs(found)
 
 
-def _degenerate(source: str, output: str) -> str | None:
-    """Says if a translation is stuck in a loop, or far too short."""
+def _degeneration(source: str, output: str) -> str | None:
+    """Returns a description of the fault if a translation is stuck in a loop or is far too short."""
     words = output.lower().replace(",", "").split()
     may_loop = len(words) - len(set(words)) >= 2 or max(map(len, words), default=0) > 12  # The search is slow.
     if may_loop and _LOOP.search(output.lower()) and not _LOOP.search(source.lower()):
@@ -235,7 +237,7 @@ def _degenerate(source: str, output: str) -> str | None:
 
 
 def _wrapped(words: str, breaks: list[str], language: str) -> str:
-    """Breaks a sentence into as many lines as its source had, where no line would then look like markup."""
+    """Breaks a sentence into as many lines as its source had, avoiding any line that would start like markup."""
     if not breaks:
         return words
     gaps = " " if has_spaces(language) or " " in words else r"(?<=\X)(?=\p{L})"

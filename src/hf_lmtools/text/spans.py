@@ -1,4 +1,4 @@
-"""The parts of a sentence that are not its words, and the tokens in prose that translation must not change."""
+"""Defines the spans and paragraphs that parsers find, and finds the tokens that a translation must copy unchanged."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,48 +9,6 @@ import regex
 from .languages import UNSPACED_LETTERS
 
 Range = tuple[int, int]
-
-
-class Kind(Enum):
-    LITERAL = "literal"
-    """Stands where a word would, as code or a URL does, and arrives character for character."""
-    TERM = "term"
-    """A glossary's term."""
-    TAG = "tag"
-    """Markup that must arrive, and in pairs where it has them."""
-    EMPHASIS = "emphasis"
-    """Markup that is not worth breaking a sentence for."""
-    CHARACTER = "character"
-    """An entity, which the model reads as the character that it stands for."""
-    BREAK = "break"
-    """A line break inside a sentence, with the next line's indentation."""
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-    kind: Kind
-    written: str | None = None
-    """What a translation has in its place, if not the same characters."""
-
-
-class Paragraph(NamedTuple):
-    """Lines of prose in which a sentence may run on, each without its markers and indentation."""
-
-    lines: list[Range]
-    context: str = ""
-    """`"html"` or `"cell"`, where some characters must be escaped; `"cue"` in subtitles."""
-
-
-@dataclass
-class Structure:
-    """What a parser finds in a document. All that is in no paragraph is kept as it is."""
-
-    paragraphs: list[Paragraph] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    skipped: list[tuple[Range, str]] = field(default_factory=list)
-    """Parts that are kept although they may hold prose, each with what it is."""
-
 
 NUMBER = (
     r"(?:(?<![\p{L}\d)\]%])[-\N{MINUS SIGN}])?"
@@ -65,7 +23,7 @@ _SUFFIXES = (
     "py|js|ts|rs|go|sh|md|txt|json|jsonl|yaml|yml|toml|csv|tsv|html|css|xml|pdf|png|jpg|svg|cpp|java|exe|zip|docx|xlsx"
 )
 _SPECIAL = "init|main|name|file|all|call|len|str|repr|dict|doc|new|eq|hash|iter|next|enter|exit|getitem|future|pycache"
-# Each is bounded or can start at few places, so that the search stays linear on any text.
+# Each pattern has a bounded length or can start at few places, so that the search takes linear time on any text.
 TOKENS = (
     rf"{_WORD_START}(?:[a-z]++://|www\.)(?:{_IN_URL}|\({_IN_URL}*+\))+(?<![.,;:!?'*\]])",  # URLs
     rf"{_WORD_START}[A-Za-z0-9_.+-]++@[A-Za-z0-9-]++(?:\.[A-Za-z0-9-]++)++",  # mail addresses
@@ -84,13 +42,58 @@ TOKENS = (
     r"(?:(?![\xa9\xae\u2122])(?=[\p{Extended_Pictographic}\p{Regional_Indicator}]|.\ufe0f\u20e3)\X)++",  # emoji
 )
 _TOKEN = regex.compile("|".join(TOKENS))
-# Most words can be no part of a token, which this tells without trying each pattern.
+# Most text has none of these characters, and this is much faster to check than all the patterns above.
 _MAY_HAVE_TOKENS = regex.compile(
     r"[^\p{L}\p{N}\p{M}\p{Pi}\p{Pf}\p{Ps}\s,.!?;:'\")\u3001\u3002\uff0c-]"
     r"|[{\[\u20e3\N{INFORMATION SOURCE}]|\.[a-z]|\(\)|--|www\."
 )
 
 
+class Kind(Enum):
+    """Says how a translation must treat a span."""
+
+    LITERAL = "literal"
+    """Takes the place of a word, as code or a URL does, and must be copied exactly."""
+    TERM = "term"
+    """Is a glossary term."""
+    TAG = "tag"
+    """Is markup that must survive, with its opening and closing tags still paired."""
+    EMPHASIS = "emphasis"
+    """Is markup that may be dropped, since it is not worth translating a sentence in fragments."""
+    CHARACTER = "character"
+    """Is an HTML entity, which the model reads as the character that it stands for."""
+    BREAK = "break"
+    """Is a line break inside a sentence, with the next line's indentation."""
+
+
+class Span(NamedTuple):
+    """Marks a range of characters in a paragraph that is not ordinary prose."""
+
+    start: int
+    end: int
+    kind: Kind
+    replacement: str | None = None
+    """The text that the translation gets in its place. With `None`, the span is copied."""
+
+
+class Paragraph(NamedTuple):
+    """Holds consecutive lines of prose, without their markers and indentation. A sentence may span several."""
+
+    lines: list[Range]
+    context: str = ""
+    """Is `"html"` or `"cell"` where some characters must be escaped, and `"cue"` in subtitles."""
+
+
+@dataclass
+class Structure:
+    """Holds what a parser finds in a document. Everything outside the paragraphs is kept unchanged."""
+
+    paragraphs: list[Paragraph] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    skipped: list[tuple[Range, str]] = field(default_factory=list)
+    """The parts that stay untranslated although they may hold prose, each with a description for the warning."""
+
+
 def find_tokens(text: str) -> list[Range]:
-    """Finds URLs, paths, placeholders, emoji and the like in prose, where a NUL stands for any other span."""
+    """Returns the ranges of URLs, paths, format fields, emoji and the like. In `text`, NULs stand for other spans."""
     return [match.span() for match in _TOKEN.finditer(text)] if _MAY_HAVE_TOKENS.search(text) else []
