@@ -1,6 +1,7 @@
-"""The OpenWebText table of the TUBE paper (arXiv 2605.24292), on the public BD3-LM checkpoints.
+"""Computes the OpenWebText table of the TUBE paper (arXiv 2605.24292) on the public BD3-LM checkpoints.
 
-Prints perplexities: one figure where it is exact, and otherwise a bracket. Under torchrun the GPUs share the work.
+It prints each perplexity as one figure if it is exact, and otherwise as a range. Under torchrun the GPUs share the
+work.
 """
 
 import argparse
@@ -22,7 +23,7 @@ DOCUMENTS_PER_GROUP = 1000
 
 
 def cut_into_windows(documents: list[str], tokenizer: Any, length: int) -> np.ndarray:
-    """As BD3-LM's evaluation does: an end token after each document, and each group's last few tokens dropped."""
+    """Cuts windows as BD3-LM's evaluation does: each document gets an EOS, and each group's remainder is dropped."""
     groups = []
     for start in range(0, len(documents), DOCUMENTS_PER_GROUP):
         rows = tokenizer(documents[start : start + DOCUMENTS_PER_GROUP], add_special_tokens=False, verbose=False)
@@ -33,7 +34,7 @@ def cut_into_windows(documents: list[str], tokenizer: Any, length: int) -> np.nd
     return windows
 
 
-def spread(windows: np.ndarray, count: int) -> np.ndarray:
+def evenly_spaced(windows: np.ndarray, count: int) -> np.ndarray:
     return windows[np.linspace(0, len(windows) - 1, min(count or len(windows), len(windows))).astype(int)]
 
 
@@ -45,7 +46,7 @@ def perplexity(result: LikelihoodResult) -> str:
 
 
 def table_row(model: Any, block_size: int, windows: np.ndarray, **options: Any) -> dict[str, Any]:
-    """A window's first token is shown and not scored, so its first block has one target less."""
+    """Scores one model. A window's first token is shown and not scored, so its first block has one target fewer."""
     columns = {"any order": None, "T = n": block_size, "T = 2": 2, "T = 1": 1}
     results = {
         column: log_likelihood(model, windows[:, 1:], prompts=windows[:, :1], steps=steps, progress=True, **options)
@@ -58,12 +59,12 @@ def table_row(model: Any, block_size: int, windows: np.ndarray, **options: Any) 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS, help="BD3-LM checkpoints over one tokenizer")
-    parser.add_argument("--tokenizer", help="by default the first model's")
-    parser.add_argument("--data", default=VALIDATION_SET, help="or a table, or a text file of one document a line")
-    parser.add_argument("--windows", type=int, default=64, help="how many to score, evenly spread; 0 for all")
-    parser.add_argument("--method", default="auto", help="paper for the paper's own estimator")
-    parser.add_argument("--budget", type=int, default=1024, help="network evaluations a block")
+    parser.add_argument("--models", nargs="+", default=MODELS, help="BD3-LM checkpoints that share one tokenizer")
+    parser.add_argument("--tokenizer", help="the tokenizer's id or folder; by default the first model's")
+    parser.add_argument("--data", default=VALIDATION_SET, help="a dataset, a table or a file of one document per line")
+    parser.add_argument("--windows", type=int, default=64, help="how many evenly spaced windows to score; 0 for all")
+    parser.add_argument("--method", default="auto", help="the estimator; `paper` selects the paper's own")
+    parser.add_argument("--budget", type=int, default=1024, help="the most network evaluations per block")
     args, state, rows, windows = parser.parse_args(argv), PartialState(uses_cpu({})), [], None
     tokenizer = load_tokenizer(args.tokenizer or args.models[0])
     for name in args.models:
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"{name} does not attend in blocks. Pass a checkpoint of BD3-LM.")
         if windows is None:
             length = model.config.max_position_embeddings
-            windows = spread(cut_into_windows(read_documents(args.data), tokenizer, length), args.windows)
+            windows = evenly_spaced(cut_into_windows(read_documents(args.data), tokenizer, length), args.windows)
         options = {"method": args.method, "budget": args.budget, "accelerator": state}
         rows.append(table_row(model, conventions.block_size, windows, **options))
     state.print(tabulate(rows, "keys", "github", disable_numparse=True))

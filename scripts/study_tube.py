@@ -1,9 +1,10 @@
-"""Measures the likelihood's estimators.
+"""Measures the likelihood estimators, in one of three studies.
 
-paper    TUBE's experiment in small: trains causal and block diffusion models on Penn Treebank, and writes the table
-         and a figure
-tables   the brackets' widths on complete tables of 16 tokens, in a .npy file of hidden entries, state after state
-model    the brackets' widths under a masked LM, on the first 16 tokens of a text file's longer lines
+paper    Repeats TUBE's experiment at a small scale. It trains causal and block diffusion models on Penn Treebank, and
+         writes a table and a figure.
+tables   Measures the brackets' widths on precomputed blocks of 16 tokens. Each row of the .npy file is one block, and
+         lists the log-probabilities at the masked positions, state by state.
+model    Measures the brackets' widths under a masked LM, on the first 16 tokens of a text file's longer lines.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from hf_lmtools import LMTrainer, LMTrainingArguments, log_likelihood, read_documents, train_lm
-from hf_lmtools.likelihood.lattice import shown_in
+from hf_lmtools.likelihood.lattice import shown_positions
 from hf_lmtools.models.common.loading import default_device
 
 BLOCK_SIZES, STATES_PER_TOKEN, LENGTH = (4, 8, 16), 64, 64
@@ -39,7 +40,7 @@ BRACKETS = ("default", "leave one out", "paper, other orders", "paper, causal", 
 
 
 def train(ptb: Path, size: str, folder: Path, block_size: int | None) -> dict[str, Any]:
-    """All models read the same number of tokens. One that is there already is kept."""
+    """Trains one model unless it is already saved. All models are trained on the same number of tokens."""
     path = folder / f"block{block_size}" if block_size else folder / "causal"
     diffusion = {"objective": "block_diffusion", "model": {"block_size": block_size}} if block_size else {}
     if not (path / "config.json").exists():
@@ -49,7 +50,7 @@ def train(ptb: Path, size: str, folder: Path, block_size: int | None) -> dict[st
 
 
 def passages(ptb: Path, size: str, tokenizer: Any) -> dict[str, Any]:
-    """Spread over the test set. Each model is shown the line break before a passage, and nothing else."""
+    """Picks evenly spaced passages of the test set. The only prompt is the line break before each passage."""
     ids, line_break = np.array(tokenizer(split(ptb, "test")[0], verbose=False)["input_ids"]), tokenizer.vocab["\n"]
     starts = np.flatnonzero(ids[:-LENGTH] == line_break)
     rows = ids[starts[np.linspace(0, len(starts) - 1, SIZES[size]["passages"]).astype(int), None] + np.arange(LENGTH)]
@@ -57,6 +58,7 @@ def passages(ptb: Path, size: str, tokenizer: Any) -> dict[str, Any]:
 
 
 def tuned_on_samples(causal: Any, diffusion: Any, count: int) -> Any:
+    """Returns a copy of the causal model, fine-tuned on `count` samples from the diffusion model."""
     torch.manual_seed(0)
     start = torch.full((min(count, 512), 1), causal.config.bos_token_id, device=diffusion.device)
     sample = partial(diffusion.generate, start, max_new_tokens=LENGTH - 1, eos_token_id=[])
@@ -70,13 +72,11 @@ def tuned_on_samples(causal: Any, diffusion: Any, count: int) -> Any:
 
 
 def score(ptb: Path, size: str, folder: Path, block_size: int) -> dict[str, Any]:
-    """Perplexities by estimator and by column. A bracket is `[TUBE, ELBO_K, their larger error in nats a token]`."""
+    """Returns perplexities by estimator and column. A bracket is `[TUBE, ELBO_K, larger error in nats per token]`."""
     path = folder / f"block{block_size}"
     model = AutoModelForMaskedLM.from_pretrained(path).to(default_device())
-    causal, texts = (
-        AutoModelForCausalLM.from_pretrained(folder / "causal").to(model.device),
-        passages(ptb, size, AutoTokenizer.from_pretrained(path)),
-    )
+    causal = AutoModelForCausalLM.from_pretrained(folder / "causal").to(model.device)
+    texts = passages(ptb, size, AutoTokenizer.from_pretrained(path))
     causal.config.bos_token_id = int(texts["prompts"][0, 0])
     surrogates = {
         "other orders": None,
@@ -91,7 +91,7 @@ def score(ptb: Path, size: str, folder: Path, block_size: int) -> dict[str, Any]
     columns = {"any order": None, "T = n": block_size, "T = 2": 2, "T = 1": 1}
     for (name, options), (column, steps) in product(methods.items(), columns.items()):
         if (name.startswith("DUEL") and column == "T = n") or (steps == 1 and name != "default"):
-            continue  # the same as another cell
+            continue  # This would repeat another cell.
         result = log_likelihood(model, **texts, steps=steps, budget=STATES_PER_TOKEN * block_size, **options)
         error = max(result.lower_error, result.upper_error) / result.num_tokens
         cells = {
@@ -109,24 +109,26 @@ def score(ptb: Path, size: str, folder: Path, block_size: int) -> dict[str, Any]
 
 
 def plot(tables: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure  # the `plots` extra
+    from matplotlib.figure import Figure  # It comes with the optional `plots` extra.
 
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     for axes, block_size, table in zip(figure.subplots(1, len(tables), sharey=True), BLOCK_SIZES, tables, strict=True):
         cells = {
             name: np.atleast_1d(row["any order"])[:2] for name, row in table.items() if not name.startswith("DUEL")
         }
-        for place, (name, ends) in enumerate(cells.items()):
+        for place, (name, bounds) in enumerate(cells.items()):
             axes.plot(
-                ends,
-                [-place] * len(ends),
-                marker="|" if len(ends) == 2 else "o",
+                bounds,
+                [-place] * len(bounds),
+                marker="|" if len(bounds) == 2 else "o",
                 color="C0" if name in BRACKETS else "gray",
             )
         axes.axvspan(cells["default"][0], cells["default"][-1], color="C0", alpha=0.3, linewidth=1)
-        ends = [cells[name][0] for name in ("causal model", "ELBO")]
+        bounds = [cells[name][0] for name in ("causal model", "ELBO")]
         axes.set(
-            title=f"Blocks of {block_size}, any order", xlabel="perplexity", xlim=(0.9 * min(ends), 1.05 * max(ends))
+            title=f"Blocks of {block_size}, any order",
+            xlabel="perplexity",
+            xlim=(0.9 * min(bounds), 1.05 * max(bounds)),
         )
         axes.set_yticks(-np.arange(len(cells)), list(cells))
     figure.savefig(path, dpi=100)
@@ -149,11 +151,11 @@ def paper_study(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 class StoredTable:
-    """A denoiser whose true token is always 0 and whose mask is 2."""
+    """Acts as a denoiser by looking up a stored table. The true token is always id 0, and the mask is id 2."""
 
     def __init__(self, hidden_entries: np.ndarray) -> None:
         log_w = torch.full((2**16, 16), -1.0, dtype=torch.float64)
-        log_w[torch.from_numpy(~shown_in(np.arange(2**16), 16))] = torch.from_numpy(hidden_entries).double()
+        log_w[torch.from_numpy(~shown_positions(np.arange(2**16), 16))] = torch.from_numpy(hidden_entries).double()
         self.logits = torch.stack([log_w, (-log_w.expm1()).log(), log_w], dim=-1)
 
     def __call__(self, ids: torch.Tensor) -> torch.Tensor:
@@ -161,7 +163,7 @@ class StoredTable:
 
 
 def width_study(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """The mean of `upper - lower` in millinats a token, over blocks and seeds, and its standard error."""
+    """Measures `upper - lower` in millinats per token, as a mean over blocks and seeds with its standard error."""
     if args.study == "tables":
         jobs = [(StoredTable(row), [[0] * 16], {"mask_token_id": 2}) for row in np.load(args.data)]
     else:
@@ -171,10 +173,8 @@ def width_study(args: argparse.Namespace) -> list[dict[str, Any]]:
             tokenizer.convert_tokens_to_string(line) for line in lines[:: len(lines) // args.blocks][: args.blocks]
         ]
         jobs = [(model.to(default_device()), texts, {"tokenizer": tokenizer})]
-    rows = []
-    for budget, method in product(
-        args.budgets, ("paper", "orders", "auto") if args.study == "tables" else ("paper", "auto")
-    ):
+    rows, methods = [], ("paper", "orders", "auto") if args.study == "tables" else ("paper", "auto")
+    for budget, method in product(args.budgets, methods):
         runs = (
             log_likelihood(model, texts, block_size=16, budget=budget, seed=seed, method=method, **options)
             for model, texts, options in jobs
@@ -182,8 +182,8 @@ def width_study(args: argparse.Namespace) -> list[dict[str, Any]]:
         )
         scores = [text for run in runs for text in run.texts]
         widths = [1000 * (text.upper - text.lower) / text.num_tokens for text in scores]
-        spread = {"width": statistics.mean(widths), "error": statistics.stdev(widths) / math.sqrt(len(widths))}
-        rows.append({"budget": budget, "method": method, **spread, "most states": max(text.states for text in scores)})
+        summary = {"width": statistics.mean(widths), "error": statistics.stdev(widths) / math.sqrt(len(widths))}
+        rows.append({"budget": budget, "method": method, **summary, "most states": max(text.states for text in scores)})
         print(rows[-1], file=sys.stderr, flush=True)
     return rows
 
@@ -191,14 +191,14 @@ def width_study(args: argparse.Namespace) -> list[dict[str, Any]]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=["paper", "tables", "model"])
-    parser.add_argument("--data", type=Path, required=True, help="PTB's folder, the .npy file, or the text file")
-    parser.add_argument("--output_dir", type=Path, default=Path("runs/tube"))
+    parser.add_argument("--data", type=Path, required=True, help="the Penn Treebank folder, .npy file or text file")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/tube"), help="where results and models go")
     parser.add_argument("--size", choices=SIZES, default="gpu" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--workers", type=int, default=1, help="models at once")
-    parser.add_argument("--model", default="distilbert/distilbert-base-uncased")
-    parser.add_argument("--blocks", type=int, default=16)
-    parser.add_argument("--budgets", type=int, nargs="+", default=[256, 1024, 4096])
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=1, help="how many models to train or score in parallel")
+    parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="the masked LM for `model`")
+    parser.add_argument("--blocks", type=int, default=16, help="how many blocks `model` scores")
+    parser.add_argument("--budgets", type=int, nargs="+", default=[256, 1024, 4096], help="states per block to try")
+    parser.add_argument("--seeds", type=int, default=1, help="how many seeds each width is averaged over")
     args = parser.parse_args(argv)
     args.output_dir.mkdir(parents=True, exist_ok=True)
     table = tabulate((paper_study if args.study == "paper" else width_study)(args), "keys", "github", floatfmt=".2f")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers as hf
 
-from hf_lmtools.likelihood.lattice import shown_in
+from hf_lmtools.likelihood.lattice import shown_positions
 
 
 def schedules(size, steps):
@@ -43,7 +43,7 @@ def plain_score(model, ids, blocks, mask_id, steps=None, sees_later_blocks=True,
 
 def random_table(size, kind, seed=0):
     """`log_w` of a model that is far from any one distribution, or sure and often wrong."""
-    random, shown = np.random.default_rng(seed), shown_in(np.arange(2**size), size)
+    random, shown = np.random.default_rng(seed), shown_positions(np.arange(2**size), size)
     if kind == "inconsistent":
         return -np.abs(shown @ random.normal(0, 0.25, (size, size)) + random.normal(1, 0.3, shown.shape))
     return -np.logaddexp(0, shown @ random.normal(0, 1.2, (size, size)) + random.normal(-2, 1, size))

@@ -6,7 +6,7 @@ import torch
 
 from hf_lmtools import bounds, compare, exact_log_likelihood, log_likelihood
 from hf_lmtools.likelihood import guided, orders
-from hf_lmtools.likelihood.lattice import shown_in
+from hf_lmtools.likelihood.lattice import shown_positions
 from tests.likelihood.helpers import on_table, random_table
 from tests.models.lmtools.helpers import make_model, random_ids
 
@@ -87,7 +87,7 @@ def test_the_bounds_as_plain_functions():
 
 def test_the_default_is_far_narrower_than_the_papers_on_real_tables(shared):
     tables = np.zeros((8, 2**16, 16))
-    tables[:, ~shown_in(np.arange(2**16), 16)] = np.load(shared / "data/lattices/block16.npy")
+    tables[:, ~shown_positions(np.arange(2**16), 16)] = np.load(shared / "data/lattices/block16.npy")
     assert exact_log_likelihood(tables[:2]) == pytest.approx([-35.683467, -64.710358], abs=1e-5)
     random = np.random.default_rng(0)
     tallies = [on_table(guided.guided(16, 1024, random), table)[0] for table in tables]

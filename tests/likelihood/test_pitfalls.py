@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, BertTokenizer
 
 from hf_lmtools import LMToolsConfig, compare, log_likelihood, tokenizer_for
-from hf_lmtools.likelihood import network, waves
+from hf_lmtools.likelihood import batching, network
 from hf_lmtools.models.lmtools.modeling_lmtools import model_for
 from hf_lmtools_command import main
 from tests.likelihood import two_processes
@@ -55,7 +55,7 @@ def test_a_seed_gives_the_same_result_however_the_work_is_batched(monkeypatch, o
     assert ends(log_likelihood(model, texts, block_size=8, batch_size=3, **options)) == pytest.approx(
         ends(expected), abs=1e-4
     )
-    monkeypatch.setattr(waves, "MAX_ENTRIES", 1)
+    monkeypatch.setattr(batching, "MAX_ENTRIES", 1)
     assert ends(log_likelihood(model, texts, block_size=8, **options)) == pytest.approx(ends(expected), abs=1e-4)
     assert (
         abs(log_likelihood(model, texts, block_size=8, seed=1, **options).lower - expected.lower) < 1e-4
@@ -93,7 +93,7 @@ def test_only_the_text_that_greedy_decoding_writes_is_greedy(objective):
 
 
 def test_a_guided_block_meets_the_same_calls_at_any_batch_size():
-    """Its draws depend on the answers, so even a batch's rounding must not differ."""
+    """Its samples depend on the model's outputs, so even a batch's rounding must not differ."""
     calls = {None: [], 3: []}
     for batch_size, seen in calls.items():
         model = make_model("masked")

@@ -1,1 +1,1 @@
-"""Writes other projects' checkpoints in a form that needs none of their code."""
+"""Converts other projects' checkpoints to a form that needs none of their code."""

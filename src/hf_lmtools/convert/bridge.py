@@ -1,4 +1,4 @@
-"""The XBridge checkpoints of Bu and Feng (arXiv 2603.17512), which hold both backbones, as a bridge that names them."""
+"""Converts the XBridge checkpoints of Bu and Feng (arXiv 2603.17512), which embed both backbones, to bridges."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -41,24 +41,23 @@ MATH_CUE = " Let's think step by step."
 def convert_bridge(
     source: str, fields: Fields, translator: str | None, llm: str | None, task: str | None, dtype: str
 ) -> tuple[Bridge, XBridgeProcessor]:
-    """Holds the named backbones, each as it is published, and reads the checkpoint one tensor at a time."""
+    """Returns the bridge and its processor. The bridge refers to its backbones by name instead of storing them.
+
+    The named backbones are loaded in memory, and the checkpoint is read one tensor at a time.
+    """
     check_required(source, fields, REQUIRED)
     if translator is None or llm is None:
         folders = " and ".join(repr(PurePosixPath(fields[name]).name) for name in ("mt_path", "llm_path"))
         raise ValueError(
-            f"{source} knows its backbones only as its authors' folders {folders}. Pass their ids or folders as "
+            f"{source} names its backbones only by the authors' local folders {folders}. Pass their ids or folders as "
             "`translator` and `llm`."
         )
     stage = _stage(fields)
     processor = _processor(fields, translator, llm, task or ("translate" if stage == 1 else "answer"))
-    settings = {
-        "stage": stage,
-        "decoder_loss_weight": fields["dec_lambda"],
-        "transport_loss_weight": fields["ot_lambda"],
-    }
+    settings = {"decoder_loss_weight": fields["dec_lambda"], "transport_loss_weight": fields["ot_lambda"]}
     stored = StoredWeights(source)
     bridge = Bridge.from_backbones(
-        translator, llm, dtype=torch.float32, llm_kwargs={"dtype": "auto"}, **AS_IN_THE_PAPER | settings
+        translator, llm, dtype=torch.float32, llm_kwargs={"dtype": "auto"}, stage=stage, **AS_IN_THE_PAPER | settings
     )
     in_translator = _cross_attention_names(bridge)
     _drop_backbone(stored, "translator", bridge.translator, trained=in_translator.values())
@@ -73,14 +72,16 @@ def convert_bridge(
 
 
 def _stage(fields: Fields) -> int:
+    """Infers the training stage from which mappings the authors' config freezes."""
     return 3 if fields["freeze_mapping_enc2llm"] else 2 if fields["freeze_mapping_llm2dec"] else 1
 
 
 def _processor(fields: Fields, translator: str, llm: str, task: str) -> XBridgeProcessor:
+    """Builds a processor that reproduces the authors' prompts and special tokens."""
     processor = XBridgeProcessor.from_backbones(translator, llm, use_chat_template=False, split_sentences=False)
     ids = [fields["llm_bos_token_id"], fields["llm_eos_token_id"]]
     if not all(each in range(len(processor.tokenizer)) for each in ids):
-        raise ValueError(f"The LLM {llm!r} lacks the bridge's start and end ids {ids}. Pass its own `llm`.")
+        raise ValueError(f"The LLM {llm!r} lacks the bridge's start and end ids {ids}. Pass the original `llm`.")
     start, processor.end_token = processor.tokenizer.convert_ids_to_tokens(ids)
     # The authors tokenise a prompt whole, and Llama 3 has one token for a question mark and the blank line after it.
     prompts = {name: start + each.replace(TEXT, JOINED_TEXT) for name, each in PLAIN_PROMPTS["prompts"].items()}
@@ -91,11 +92,11 @@ def _processor(fields: Fields, translator: str, llm: str, task: str) -> XBridgeP
 
 
 def _cross_attention_names(bridge: Bridge) -> dict[str, str]:
-    """For each weight of the bridge's cross-attention, its name in the translator, where the authors train it."""
-    places = cross_attention_names(bridge.translator)
+    """Maps each cross-attention weight of the bridge to its name in the translator, where the authors store it."""
+    paths = cross_attention_names(bridge.translator)
     return {
-        f"cross_attention.{number}.{name}": f"{place}.{name}"
-        for number, place in enumerate(places)
+        f"cross_attention.{number}.{name}": f"{path}.{name}"
+        for number, path in enumerate(paths)
         for name in bridge.cross_attention[number].state_dict()
     }
 
@@ -105,25 +106,25 @@ def _trained_weights(stored: StoredWeights, bridge: Bridge, in_translator: dict[
     for name, own in bridge.state_dict().items():
         if name in in_translator:
             weights[name] = stored.take(f"{PREFIXES['translator']}.{in_translator[name]}", *own.shape)
-        elif (theirs := renamed(name, MAPPING_NAMES)).startswith("mapping_"):
-            weights[name] = stored.take(theirs, *own.shape)
+        elif (stored_name := renamed(name, MAPPING_NAMES)).startswith("mapping_"):
+            weights[name] = stored.take(stored_name, *own.shape)
     return weights
 
 
-def _drop_backbone(stored: StoredWeights, role: str, named: PreTrainedModel, trained: Collection[str] = ()) -> None:
-    """Takes out a backbone's frozen weights, which must equal the `named` model's."""
-    aliases = defaultdict(list)  # a tied weight is stored under any of its names
-    for name, weight in named.named_parameters(remove_duplicate=False):
+def _drop_backbone(stored: StoredWeights, role: str, backbone: PreTrainedModel, trained: Collection[str] = ()) -> None:
+    """Removes a backbone's frozen weights from `stored`, after checking that they equal those of `backbone`."""
+    aliases = defaultdict(list)  # A tied weight may be stored under any of its names.
+    for name, weight in backbone.named_parameters(remove_duplicate=False):
         if name not in trained:
             aliases[weight].append(f"{PREFIXES[role]}.{name}")
-    remedy = f"Pass as `{role}` the very model that the bridge was trained with."
+    remedy = f"Pass as `{role}` the exact model that the bridge was trained with."
     for weight, names in tqdm(aliases.items(), f"Checking the {role}", unit=" tensors", disable=None):
         for name in [name for name in names if name in stored] or names[:1]:
             if not _is_copy(stored.take(name, *weight.shape, remedy=remedy), weight):
-                raise ValueError(f"{name!r} in {stored.source} differs from that of {named.name_or_path!r}. {remedy}")
+                raise ValueError(f"{name!r} in {stored.source} differs from {backbone.name_or_path!r}. {remedy}")
 
 
 def _is_copy(copy: Tensor, original: Tensor) -> bool:
-    """A run in half precision rounds the weights that it freezes too."""
+    """Returns whether `copy` equals `original`, allowing for a half-precision run that rounded its frozen weights."""
     dtypes = (original.dtype, torch.bfloat16, torch.float16)
     return any(torch.equal(copy, original.to(dtype).to(copy.dtype)) for dtype in dtypes)

@@ -1,12 +1,12 @@
-"""`convert_checkpoint`, the one function behind `hf-lmtools convert`."""
+"""Implements `convert_checkpoint`, the one function behind `hf-lmtools convert`."""
 
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..likelihood.loading import load_tokenizer, start_as_the_tokenizer_does
-from ..models.foreign.checkpoint import ForeignCheckpoint, config_fields, needing_fields
+from ..likelihood.loading import adopt_tokenizer_bos, load_tokenizer
+from ..models.foreign.checkpoint import ForeignCheckpoint, config_fields, reporting_missing_fields
 from ..models.foreign.conventions import FULL, Stated
 from ..models.foreign.families import FAMILY_NAMES, is_released_bridge
 from ..storage.model_folder import CONFIG_FILE, ModelFolder
@@ -29,20 +29,32 @@ def convert_checkpoint(
     mask_token_id: int | None = None,
     shift_logits: bool | None = None,
 ) -> Path:
-    """Writes a diffusion LM as an ordinary checkpoint, or the XBridge authors' checkpoint as a bridge.
+    """Converts a diffusion LM to an ordinary checkpoint, or the XBridge authors' checkpoint to a bridge.
 
     Args:
-        source: a model id or a folder.
-        output_dir: a folder that holds no model yet.
-        dtype: float32, bfloat16, or auto for a diffusion LM's own and for that of a bridge's LLM.
+        source: the id or folder of the checkpoint to convert.
+        output_dir: the folder to write to. It must not hold a model yet.
+        dtype: `float32`, `bfloat16` or `auto`. With `auto`, a diffusion LM keeps its dtype, and a bridge is saved in
+            bf16 if its LLM is.
         translator: for XBridge, the id or folder of the translator that it was trained with.
-        llm: for XBridge, that of its LLM.
-        task: for XBridge, the default prompt: translate, answer or math. By default translate only after stage 1.
-        tokenizer: for a diffusion LM, the id or folder of one to save in place of its own.
-        attention: full or block, for a checkpoint that does not say whether it was trained as MDLM or as BD3-LM.
-        block_size: of block attention, for a checkpoint that does not say.
-        mask_token_id: by default the config's or the tokenizer's.
-        shift_logits: whether a position's logits are of the next token, for a checkpoint that does not say.
+        llm: for XBridge, the id or folder of the LLM that it was trained with.
+        task: for XBridge, the default prompt, which is `translate`, `answer` or `math`. The default is `translate` for
+            a checkpoint from stage 1, and otherwise `answer`.
+        tokenizer: for a diffusion LM, the id or folder of a tokenizer to save in place of its own.
+        attention: `full` if the model was trained as MDLM, or `block` if as BD3-LM. It is needed only if the checkpoint
+            does not say.
+        block_size: the number of tokens per block of block attention, if the checkpoint does not say.
+        mask_token_id: the id of the mask token. The default comes from the config or the tokenizer.
+        shift_logits: whether the logits at each position predict the next token, if the checkpoint does not say.
+
+    Returns:
+        The path of the output folder.
+
+    Raises:
+        FileExistsError: if `output_dir` already holds a model.
+        ValueError: if the checkpoint is not supported, if its tensors do not fit, or if an option is missing, does not
+            apply or contradicts the checkpoint.
+        OSError: if the weights are damaged or are not safetensors.
     """
     if dtype not in DTYPES:
         raise ValueError(f"`dtype` is {dtype!r}. Use one of {DTYPES}.")
@@ -55,7 +67,7 @@ def convert_checkpoint(
         parts: tuple[Any, Any]
         if is_released_bridge(fields := config_fields(source)):
             _refuse(f"{source} is a bridge", tokenizer=tokenizer, **stated._asdict())
-            with needing_fields(source):
+            with reporting_missing_fields(source):
                 parts = convert_bridge(source, fields, translator, llm, task, dtype)
         elif checkpoint := ForeignCheckpoint.find(source):
             _refuse(f"{source} is a diffusion LM", translator=translator, llm=llm, task=task)
@@ -74,11 +86,12 @@ def _convert_diffusion_lm(
     if (conventions := checkpoint.conventions(stated, tokenizer)).attention == FULL:
         _refuse(f"{checkpoint.source} attends to the whole text", block_size=stated.block_size)
     model = checkpoint.model(conventions, dtype)
-    start_as_the_tokenizer_does(model, tokenizer)
+    adopt_tokenizer_bos(model, tokenizer)
     return model, tokenizer
 
 
 def _refuse(reason: str, **options: Any) -> None:
+    """Raises if any of `options` is set, giving `reason` for why it does not apply."""
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"`{name}` is {value!r}, but {reason}. Leave it out.")

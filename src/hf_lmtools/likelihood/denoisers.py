@@ -1,4 +1,4 @@
-"""From a model to table entries: what it says of a block's hidden tokens in each state."""
+"""Builds the model inputs for the states of blocks and for causal windows, and collects the token statistics."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -18,32 +18,35 @@ from .lattice import Bools, Ints
 from .network import Network
 from .windows import Block, Window
 
-# Copies of blocks share a row, and with it one copy of the cache. A longer row wastes more attention between them.
+# Noisy copies of blocks share a row so as to share one copy of the KV cache. Longer rows waste more attention.
 MIN_ROW_TOKENS, MAX_ROW_TOKENS = 64, 512
 
 
-class Piece(NamedTuple):
-    """Some states of one block, and the array that takes their answers."""
+class StateSlice(NamedTuple):
+    """Holds some states of one block, and the array into which their statistics are written."""
 
     block: Block
     shown: Bools
     wanted: Bools
-    answers: Floats
+    stats: Floats
 
-    def states(self, which: slice) -> "Piece":
-        return Piece(self.block, self.shown[which], self.wanted[which], self.answers[which])
+    def states(self, which: slice) -> "StateSlice":
+        return StateSlice(self.block, self.shown[which], self.wanted[which], self.stats[which])
 
 
-def in_batches(pieces: Sequence[Piece], states_per_batch: Callable[[Piece], int]) -> Iterator[list[Piece]]:
-    """Cuts pieces where a batch is full. `states_per_batch` gives a batch's size from its first piece."""
-    batch: list[Piece] = []
-    for piece in pieces:
-        while len(piece.shown):
+def in_batches(parts: Sequence[StateSlice], batch_size: Callable[[StateSlice], int]) -> Iterator[list[StateSlice]]:
+    """Groups slices into batches, splitting a slice where a batch is full.
+
+    `batch_size` gives the size of a batch from its first slice.
+    """
+    batch: list[StateSlice] = []
+    for part in parts:
+        while len(part.shown):
             if not batch:
-                room = states_per_batch(piece)
-            taken, piece = piece.states(slice(room)), piece.states(slice(room, None))
+                free = batch_size(part)
+            taken, part = part.states(slice(free)), part.states(slice(free, None))
             batch.append(taken)
-            if not (room := room - len(taken.shown)):
+            if not (free := free - len(taken.shown)):
                 yield batch
                 batch = []
     if batch:
@@ -51,83 +54,89 @@ def in_batches(pieces: Sequence[Piece], states_per_batch: Callable[[Piece], int]
 
 
 class Denoiser(ABC):
+    """Evaluates states of blocks with a masked or diffusion model. Each attention pattern has its own subclass."""
+
     shift = 0
-    """How many places before a token its logits come out."""
+    """The logits for position `i` are read at position `i - shift`."""
 
     def __init__(self, network: Network, mask_id: int) -> None:
         self.network, self.mask_id = network, mask_id
 
-    def prepare(self, windows: Sequence[Window]) -> None:  # noqa: B027
-        """Says which windows the next questions are about."""
-
-    def answer(self, questions: Sequence[tuple[Sequence[Block], Request]]) -> list[Floats]:
-        """For each question, the same states of each of its blocks: `(blocks, states, n, answers)`."""
-        width = 3 if self.network.with_confidence else 1
-        answers = [np.zeros((len(blocks), *request.shown.shape, width)) for blocks, request in questions]
-        pairs = zip(questions, answers, strict=True)
-        self._fill(
-            [
-                Piece(block, *request, out)
-                for (blocks, request), outs in pairs
-                for block, out in zip(blocks, outs, strict=True)
-            ]
-        )
-        return answers
+    def evaluate(self, requests: Sequence[tuple[Sequence[Block], Request]]) -> list[Floats]:
+        """Evaluates each request for each of its blocks, and returns `(blocks, states, n, stats)` per request."""
+        width, stats, parts = 3 if self.network.with_confidence else 1, [], []
+        for blocks, request in requests:
+            stats.append(np.zeros((len(blocks), *request.shown.shape, width)))
+            parts += [StateSlice(block, *request, out) for block, out in zip(blocks, stats[-1], strict=True)]
+        self._fill(parts)
+        return stats
 
     @abstractmethod
-    def _fill(self, pieces: list[Piece]) -> None: ...
+    def _fill(self, parts: list[StateSlice]) -> None: ...
 
-    def _write(self, ids: Ints, pieces: Sequence[Piece], starts: Sequence[Ints], **inputs: Any) -> None:
-        """Shows each state in `ids`, from its start in the flattened batch on, then runs it and stores the answers."""
-        read, targets = [], []
-        for piece, start in zip(pieces, starts, strict=True):
-            places = start[:, None] + np.arange(piece.block.size)
-            tokens = np.broadcast_to(piece.block.window.ids[piece.block.first : piece.block.stop], places.shape)
-            ids.put(places, np.where(piece.shown, tokens, self.mask_id))
-            read.append(places[piece.wanted] - self.shift)
-            targets.append(tokens[piece.wanted])
-        answers = self.network.answers(self.network.tensor(ids), read, np.concatenate(targets), **inputs)
-        for piece, part in zip(pieces, answers, strict=True):
-            piece.answers[piece.wanted] = part
+    def _forward_states(self, ids: Ints, parts: Sequence[StateSlice], starts: Sequence[Ints], **inputs: Any) -> None:
+        """Writes the states into `ids`, runs the model, and stores the statistics in each slice.
+
+        `starts` holds, for each slice, where each of its states begins in the flattened batch.
+        """
+        positions, targets = [], []
+        for part, start in zip(parts, starts, strict=True):
+            places = start[:, None] + np.arange(part.block.size)
+            tokens = np.broadcast_to(part.block.window.ids[part.block.first : part.block.stop], places.shape)
+            ids.put(places, np.where(part.shown, tokens, self.mask_id))
+            positions.append(places[part.wanted] - self.shift)
+            targets.append(tokens[part.wanted])
+        stats = self.network.token_stats(self.network.tensor(ids), positions, np.concatenate(targets), **inputs)
+        for part, values in zip(parts, stats, strict=True):
+            part.stats[part.wanted] = values
 
 
 class FullAttention(Denoiser):
-    """A state is a whole window, with the later blocks masked, between the tokenizer's special tokens."""
+    """Runs each state as a whole window, with the later blocks masked and the special tokens around it."""
 
-    def __init__(self, network: Network, mask_id: int, frame: tuple[list[int], list[int]], shifts: bool) -> None:
+    def __init__(self, network: Network, mask_id: int, special_ids: tuple[list[int], list[int]], shifts: bool) -> None:
         super().__init__(network, mask_id)
-        (self.before, self.after), self.shift = frame, int(shifts)
+        (self.prefix_ids, self.suffix_ids), self.shift = special_ids, int(shifts)
 
-    def _length(self, piece: Piece) -> int:
-        return len(self.before) + piece.block.window.stop - piece.block.window.start + len(self.after)
+    def _length(self, part: StateSlice) -> int:
+        return len(self.prefix_ids) + part.block.window.stop - part.block.window.start + len(self.suffix_ids)
 
-    def _fill(self, pieces: list[Piece]) -> None:
-        pieces.sort(key=self._length, reverse=True)
-        groups = [pieces] if self.network.can_pad else [list(group) for _, group in groupby(pieces, self._length)]
+    def _fill(self, parts: list[StateSlice]) -> None:
+        parts.sort(key=self._length, reverse=True)
+        groups = [parts] if self.network.can_pad else [list(group) for _, group in groupby(parts, self._length)]
         for group in groups:
-            for batch in in_batches(group, lambda piece: self.network.rows_per_call(self._length(piece))):
+            for batch in in_batches(group, lambda part: self.network.rows_per_call(self._length(part))):
                 self._run(batch)
 
-    def _run(self, pieces: list[Piece]) -> None:
-        counts, rows, columns = [len(piece.shown) for piece in pieces], [], []
-        for window, first, _ in (piece.block for piece in pieces):
+    def _run(self, parts: list[StateSlice]) -> None:
+        counts, rows, columns = [len(part.shown) for part in parts], [], []
+        for window, first, _ in (part.block for part in parts):
             masks = np.full(window.stop - first, self.mask_id)
-            rows.append(np.concatenate([self.before, window.ids[window.start : first], masks, self.after]))
-            columns.append(len(self.before) + first - window.start)
+            rows.append(np.concatenate([self.prefix_ids, window.ids[window.start : first], masks, self.suffix_ids]))
+            columns.append(len(self.prefix_ids) + first - window.start)
         ids, mask = (each.numpy().repeat(counts, axis=0) for each in pad_ids(rows, self.mask_id))
         starts = np.arange(len(ids)) * ids.shape[1] + np.repeat(columns, counts)
         padding = {} if mask.all() else {"attention_mask": self.network.tensor(mask)}
-        self._write(ids, pieces, np.split(starts, np.cumsum(counts)[:-1]), **padding)
+        self._forward_states(ids, parts, np.split(starts, np.cumsum(counts)[:-1]), **padding)
 
 
 def block_attention_mask(ids: Tensor, block_size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The `attention_mask` under which each token of unpadded `ids` sees its own block and the earlier ones."""
+    """Builds the `attention_mask` under which each token sees its own block and all earlier blocks.
+
+    Args:
+        ids: unpadded token ids, with shape `(batch, seq)`.
+        block_size: the number of tokens per block.
+        dtype: the dtype of the model that will read the mask.
+
+    Returns:
+        An additive mask with shape `(1, 1, seq, seq)`.
+    """
     places = locate(ids[:1], None, None)
     return additive_mask(dense_mask(places, places, block_size), dtype)
 
 
 class _PrefixLayer(DynamicLayer):
-    """Lends each row of a batch its window's keys and values, and keeps nothing."""
+    """Acts as a read-only KV cache layer that gives each row of a batch the keys and values of its window."""
 
     is_fixed = True
 
@@ -141,33 +150,31 @@ class _PrefixLayer(DynamicLayer):
 
 
 class BlockCausal(Denoiser):
-    """Reads each window once. A state is then only a noisy copy of its block, which sees the cache of those before."""
+    """Prefills each window once, and runs each state as a noisy copy of its block that attends to that KV cache."""
 
-    def __init__(self, network: Network, mask_id: int, block_size: int) -> None:
+    def __init__(self, network: Network, mask_id: int, block_size: int, windows: Sequence[Window]) -> None:
+        """Prefills the KV cache. Padding needs no mask: only a window's last block sees it, and its keys go unread."""
         super().__init__(network, mask_id)
         self.block_size = block_size
-
-    def prepare(self, windows: Sequence[Window]) -> None:
-        """Padding needs no mask: only a window's last block sees it, and no block reads that one's cache."""
         rows = [window.ids[window.start : window.stop] for window in windows]
         ids, model = pad_ids(rows, self.mask_id)[0].to(self.network.device), self.network.model
         self.cache, self.row_of = DynamicCache(), {id(window): row for row, window in enumerate(windows)}
         mask = block_attention_mask(ids, self.block_size, model.dtype)
         model.base_model(ids, attention_mask=mask, cache=self.cache, use_cache=True)
 
-    def _prefix(self, piece: Piece) -> int:
-        """The window's tokens before this block."""
-        return (piece.block.first - piece.block.window.start) // self.block_size * self.block_size
+    def _prefix(self, part: StateSlice) -> int:
+        """Returns the number of tokens in the window before this block."""
+        return (part.block.first - part.block.window.start) // self.block_size * self.block_size
 
-    def _fill(self, pieces: list[Piece]) -> None:
-        def copies_per_row(piece: Piece) -> int:
-            return max(min(max(self._prefix(piece) // 2, MIN_ROW_TOKENS), MAX_ROW_TOKENS) // self.block_size, 1)
+    def _fill(self, parts: list[StateSlice]) -> None:
+        def copies_per_row(part: StateSlice) -> int:
+            return max(min(max(self._prefix(part) // 2, MIN_ROW_TOKENS), MAX_ROW_TOKENS) // self.block_size, 1)
 
-        def window_row(piece: Piece) -> int:
-            return self.row_of[id(piece.block.window)]
+        def window_row(part: StateSlice) -> int:
+            return self.row_of[id(part.block.window)]
 
-        pieces.sort(key=lambda piece: (window_row(piece), -piece.block.first))
-        rows = [row for _, group in groupby(pieces, window_row) for row in in_batches(list(group), copies_per_row)]
+        parts.sort(key=lambda part: (window_row(part), -part.block.first))
+        rows = [row for _, group in groupby(parts, window_row) for row in in_batches(list(group), copies_per_row)]
         rows.sort(key=lambda row: -self._prefix(row[0]))
         start = 0
         while start < len(rows):
@@ -175,28 +182,46 @@ class BlockCausal(Denoiser):
             self._run(batch, self.network.tensor(np.array([window_row(row[0]) for row in batch])))
             start += len(batch)
 
-    def _run(self, rows: list[list[Piece]], window_rows: Tensor) -> None:
+    def _run(self, rows: list[list[StateSlice]], window_rows: Tensor) -> None:
         size, prefix = self.block_size, self._prefix(rows[0][0])
-        copies = max(sum(len(piece.shown) for piece in row) for row in rows)
+        copies = max(sum(len(part.shown) for part in row) for row in rows)
         ids, position = np.zeros((2, len(rows), copies, size), dtype=np.int64)
         document, starts = np.full_like(ids, PADDING), []
         for index, row in enumerate(rows):
             used = 0
-            for piece in row:
-                window, own_prefix, count = piece.block.window, self._prefix(piece), len(piece.shown)
-                span = window.ids[window.start + own_prefix : piece.block.stop]  # a prompt's end may share the block
+            for part in row:
+                window, own_prefix, count = part.block.window, self._prefix(part), len(part.shown)
+                span = window.ids[window.start + own_prefix : part.block.stop]  # The block may start in the prompt.
                 place = (index, slice(used, used + count), slice(len(span)))
                 ids[place], position[place], document[place] = span, own_prefix + np.arange(len(span)), 0
-                starts.append((index * copies + used + np.arange(count)) * size + len(span) - piece.block.size)
+                starts.append((index * copies + used + np.arange(count)) * size + len(span) - part.block.size)
                 used += count
 
         copy = np.broadcast_to(1 + np.arange(copies)[:, None], ids.shape)
-        noisy = Places(
-            *(self.network.tensor(each.reshape(len(rows), -1).copy()) for each in (document, position, copy))
-        )
+        noisy = Places(*(self.network.tensor(each.copy()).flatten(1) for each in (document, position, copy)))
         earlier = torch.arange(prefix, device=self.network.device).expand(len(rows), -1)
         keys = Places(torch.zeros_like(earlier), earlier, torch.zeros_like(earlier)).followed_by(noisy)
         mask = additive_mask(dense_mask(noisy, keys, size), self.network.model.dtype)
         cache = Cache(layers=[_PrefixLayer(layer, window_rows, prefix) for layer in self.cache.layers])
         inputs = {"attention_mask": mask, "position_ids": noisy.position, "cache": cache}
-        self._write(ids.reshape(len(rows), -1), [piece for row in rows for piece in row], starts, **inputs)
+        self._forward_states(ids.reshape(len(rows), -1), [part for row in rows for part in row], starts, **inputs)
+
+
+def causal_stats(network: Network, start_ids: list[int], windows: Sequence[Window]) -> list[Floats]:
+    """Runs a causal model, and returns the statistics `(scored tokens, stats)` of each window.
+
+    Every window begins with `start_ids`, because many models predict badly without their start token.
+    """
+    rows = [np.concatenate([start_ids, each.ids[each.start : each.stop - 1]]) for each in windows]
+    counts, results = [window.stop - window.first for window in windows], [np.empty(0)] * len(windows)
+    pending = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+    while pending:
+        batch = [pending.pop() for _ in range(min(network.rows_per_call(len(rows[pending[-1]])), len(pending)))]
+        ids, _ = pad_ids([rows[index] for index in batch], 0)  # Causal attention never sees right padding.
+        ends = [row * ids.shape[1] + len(rows[index]) for row, index in enumerate(batch)]
+        positions = [np.arange(end - counts[index], end) for end, index in zip(ends, batch, strict=True)]
+        targets = np.concatenate([windows[index].ids[windows[index].first : windows[index].stop] for index in batch])
+        stats = network.token_stats(ids.to(network.device), positions, targets, use_cache=False)
+        for index, values in zip(batch, stats, strict=True):
+            results[index] = values
+    return results

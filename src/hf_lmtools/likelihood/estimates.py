@@ -1,7 +1,7 @@
-"""How an estimator asks for states, and what it returns.
+"""Defines how an estimator requests states, and what it returns.
 
-An estimator is a generator. It yields a `Request`, is sent the answers, and returns its `Tally`. So it knows nothing
-of networks, and the states of many blocks can share one call.
+An estimator is a generator. It yields a `Request`, receives the model's statistics for those tokens, and finally
+returns one `Tally` per block. It never calls the model itself, so the states of many blocks can share a forward pass.
 """
 
 from collections.abc import Generator
@@ -11,24 +11,27 @@ from typing import NamedTuple, Self
 from .bounds import Floats
 from .lattice import Bools
 
-LOG_W, CONFIDENCE, MARGIN = range(3)
-"""The last axis of the answers. The latter two are the likeliest token's probability, and its lead over the next."""
+LOG_PROB, CONFIDENCE, MARGIN = range(3)
+"""These index the last axis of the token statistics (`stats`). `LOG_PROB` is the true token's log-probability,
+`CONFIDENCE` is the top-1 probability, and `MARGIN` is the top-1 minus the top-2 probability."""
 
 
 class Request(NamedTuple):
+    """Lists the states of a block of `n` tokens that an estimator needs evaluated."""
+
     shown: Bools
-    """`(states, n)`."""
+    """Marks the unmasked positions of each state, with shape `(states, n)`."""
     wanted: Bools
-    """The hidden positions whose answers are read. The head runs on these alone."""
+    """Marks the masked positions whose statistics are needed. Logits are computed only for these."""
 
 
 type Estimator[Returned] = Generator[Request, Floats, Returned]
-"""Is sent `(blocks, states, n, answers)`. Only exact scoring takes several blocks at once."""
+"""It receives statistics of shape `(blocks, states, n, stats)`. Only exact estimators score several blocks."""
 
 
 @dataclass
 class Tally:
-    """What adds up over blocks, in nats."""
+    """Holds the quantities that add up over blocks. Log-likelihoods are in nats."""
 
     lower: float = 0
     upper: float = 0
@@ -38,13 +41,13 @@ class Tally:
     states: int = 0
     blocks: int = 0
     sampled_blocks: int = 0
-    shaky_blocks: int = 0
-    """Sampled blocks whose estimate rests on so few draws that its error bar means little."""
-    surprises: int = 0
-    """Tokens that were not the model's first choice, if the answers tell."""
-    comparisons: dict[str, float] = field(default_factory=dict)
+    unreliable_blocks: int = 0
+    """Counts the sampled blocks whose estimate rests on so few samples that its standard error is unreliable."""
+    non_greedy_tokens: int = 0
+    """Counts the tokens that were not the model's top choice. It stays 0 unless confidences are computed."""
+    no_guarantee: dict[str, float] = field(default_factory=dict)
     by_token: Floats | None = None
-    """The terms of a causal model's window."""
+    """Holds each token's log-probability, for a causal model's window only."""
 
     @classmethod
     def exact(cls, value: float, states: int, elbo: float | None = None) -> Self:
@@ -53,8 +56,8 @@ class Tally:
     def add(self, other: "Tally") -> None:
         for name in _SUMMED:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for name, value in other.comparisons.items():
-            self.comparisons[name] = self.comparisons.get(name, 0) + value
+        for name, value in other.no_guarantee.items():
+            self.no_guarantee[name] = self.no_guarantee.get(name, 0) + value
 
 
-_SUMMED = [each.name for each in fields(Tally) if each.name not in ("comparisons", "by_token")]
+_SUMMED = [each.name for each in fields(Tally) if each.name not in ("no_guarantee", "by_token")]

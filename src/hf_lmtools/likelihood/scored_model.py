@@ -1,4 +1,4 @@
-"""Finds out what kind of model was passed, and how it reads a text."""
+"""Works out what kind of model was passed, and how a text is presented to it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from .denoisers import BlockCausal, Denoiser, FullAttention
 from .network import Network
-from .windows import Layout, Text
+from .windows import Layout, Text, Window
 
 CAUSAL, BLOCK_CAUSAL, FULL_ATTENTION = "causal", "block-causal", "full attention"
 
@@ -25,6 +25,7 @@ Tokens = str | Sequence[int]
 
 @contextmanager
 def in_eval_mode(*models: Any) -> Iterator[None]:
+    """Puts the models in eval mode, and afterwards restores the mode of each submodule."""
     modes = {part: part.training for model in models if isinstance(model, nn.Module) for part in model.modules()}
     try:
         for part in modes:
@@ -37,113 +38,117 @@ def in_eval_mode(*models: Any) -> Iterator[None]:
 
 @dataclass
 class ScoredModel:
-    """A model as the scorer sees it."""
+    """Describes a model for scoring: its attention pattern, its special tokens, and how texts are cut for it.
+
+    `prefix_ids` and `suffix_ids` are the special tokens that go around each text. They are shown and not scored.
+    """
 
     kind: str
     network: Network
     tokenizer: Any
     window: int | None
     layout: Layout
-    before: list[int]
-    after: list[int]
+    prefix_ids: list[int]
+    suffix_ids: list[int]
     mask_id: int | None
     shifts_logits: bool
     canvas_length: int | None
-    """The length that an MDLM always reads, whatever the text's."""
+    """An MDLM always reads this many tokens, however long the text is."""
 
     @classmethod
     def of(
         cls,
         model: Any,
         tokenizer: Any,
-        frames_text: bool,
+        adds_special_tokens: bool,
         stated: Stated = UNSTATED,
         window: int | None = None,
         stride: int | None = None,
         **network_options: Any,
     ) -> "ScoredModel":
-        """`frames_text` says whether texts come as strings, and so get the tokenizer's special tokens."""
+        """Inspects a model. `adds_special_tokens` is true for strings, which get the tokenizer's special tokens."""
         config = getattr(model, "config", None)
         check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))
         network = Network(model, **network_options)
-        start, after = _first_id((tokenizer, config), "bos_token_id", "eos_token_id"), list[int]()
+        start, suffix_ids = _first_id((tokenizer, config), "bos_token_id", "eos_token_id"), list[int]()
         canvas_length = None
         block_size: int | None
         if (own := _own_conventions(network)) is None:
             if stated.attention or stated.shift_logits is not None:
                 raise ValueError("This model is causal. Leave out `attention` and `shift_logits`.")
-            kind, before, block_size, mask_id, shifts = CAUSAL, start, 1, None, False
+            kind, prefix_ids, block_size, mask_id, shifts = CAUSAL, start, 1, None, False
         else:
             used = own.completed(stated, *_first_id((config, tokenizer), "mask_token_id"))
             kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
             block_size = used.block_size or stated.block_size
             mask_id, shifts = used.mask_token_id, bool(used.shift_logits)
-            network.barred_id = None if used.keep_mask_logit else mask_id
-            before, after = _frame(used, tokenizer if frames_text else None, start)
+            network.excluded_id = None if used.keep_mask_logit else mask_id
+            prefix_ids, suffix_ids = _special_ids(used, tokenizer if adds_special_tokens else None, start)
             if isinstance(config, LMToolsConfig) and config.objective == "block_diffusion":
-                before = config.start_ids or before
-                after = _first_id([config], "eos_token_id") if config.ends_with_eos else after
+                prefix_ids = config.start_ids or prefix_ids
+                suffix_ids = _first_id([config], "eos_token_id") if config.ends_with_eos else suffix_ids
                 canvas_length = config.canvas_length
 
         window = _window(model, tokenizer, window or canvas_length)
-        # A causal model does not read a window's last token; a block-causal one counts its start as part of the text.
-        room = window and window - {CAUSAL: len(before) - 1, BLOCK_CAUSAL: 0}.get(kind, len(before) + len(after))
-        stride = _stride(stride, room, block_size or 1, spare=kind == CAUSAL and not before)
-        layout = Layout(block_size, room, stride, aligned=kind == BLOCK_CAUSAL)
-        return cls(kind, network, tokenizer, window, layout, before, after, mask_id, shifts, canvas_length)
+        # A causal model never reads a window's last token. A block-causal model counts its prefix as part of the text.
+        overhead = {CAUSAL: len(prefix_ids) - 1, BLOCK_CAUSAL: 0}.get(kind, len(prefix_ids) + len(suffix_ids))
+        capacity = window and window - overhead
+        stride = _stride(stride, capacity, block_size or 1, reserve_one=kind == CAUSAL and not prefix_ids)
+        layout = Layout(block_size, capacity, stride, aligned=kind == BLOCK_CAUSAL)
+        return cls(kind, network, tokenizer, window, layout, prefix_ids, suffix_ids, mask_id, shifts, canvas_length)
 
-    def denoiser(self, network: Network) -> Denoiser:
+    @property
+    def skips_first_token(self) -> bool:
+        """Returns whether the model is causal and has no start token from which to predict a text's first token."""
+        return self.kind == CAUSAL and not self.prefix_ids
+
+    def denoiser(self, network: Network, windows: Sequence[Window]) -> Denoiser:
+        """Returns the denoiser that evaluates states of the blocks in `windows`."""
         assert self.mask_id is not None
         if self.kind == BLOCK_CAUSAL:
             assert self.layout.block_size is not None
-            return BlockCausal(network, self.mask_id, self.layout.block_size)
-        return FullAttention(network, self.mask_id, (self.before, self.after), self.shifts_logits)
+            return BlockCausal(network, self.mask_id, self.layout.block_size, windows)
+        return FullAttention(network, self.mask_id, (self.prefix_ids, self.suffix_ids), self.shifts_logits)
 
     def encode(self, texts: Sequence[Any], prompts: Sequence[Any]) -> list[Text]:
-        """Tokenises each prompt and its text in one piece. A token that spans the two counts as the text's."""
+        """Tokenises each prompt together with its text. A token that spans both counts as part of the text."""
         if not isinstance(texts[0], str):
-            return [self.text_of(list(prompt), list(text)) for text, prompt in zip(texts, prompts, strict=True)]
-        wholes = [prompt + text for text, prompt in zip(texts, prompts, strict=True)]
+            return [self.make_text(prompt, text) for text, prompt in zip(texts, prompts, strict=True)]
+        joined_texts = [prompt + text for text, prompt in zip(texts, prompts, strict=True)]
         starts = encode_as_text(self.tokenizer, prompts) if any(prompts) else [[]] * len(texts)
-        encoded = []
-        for whole, prompt, start, ids in zip(
-            wholes, prompts, starts, encode_as_text(self.tokenizer, wholes), strict=True
-        ):
-            shown = len(start) if ids[: len(start)] == start else self._tokens_within(prompt, whole, start, ids)
-            encoded.append(self.text_of(ids[:shown], ids[shown:]))
+        joined_ids, encoded = encode_as_text(self.tokenizer, joined_texts), []
+        for joined, prompt, start, ids in zip(joined_texts, prompts, starts, joined_ids, strict=True):
+            shown = len(start) if ids[: len(start)] == start else self._tokens_within(prompt, joined, start, ids)
+            encoded.append(self.make_text(ids[:shown], ids[shown:]))
         return encoded
 
-    def _tokens_within(self, prompt: str, whole: str, prompt_ids: list[int], ids: list[int]) -> int:
-        """How many of the whole's `ids` end inside the prompt, which by itself has other tokens."""
+    def _tokens_within(self, prompt: str, joined: str, prompt_ids: list[int], ids: list[int]) -> int:
+        """Returns how many of the joined text's `ids` end inside the prompt, which alone is tokenised differently."""
         if not self.tokenizer.is_fast:
-            return next(
-                (place for place, pair in enumerate(zip(prompt_ids, ids, strict=False)) if pair[0] != pair[1]),
-                len(ids) - 1,
-            )
+            pairs = enumerate(zip(prompt_ids, ids, strict=False))
+            return next((place for place, (alone, together) in pairs if alone != together), len(ids) - 1)
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        spans = self.tokenizer(whole, return_offsets_mapping=True, **options)["offset_mapping"]
+        spans = self.tokenizer(joined, return_offsets_mapping=True, **options)["offset_mapping"]
         return sum(end <= len(prompt) for _, end in spans)
 
-    def text_of(self, prompt: Iterable[int], scored: Iterable[int]) -> Text:
+    def make_text(self, prompt: Iterable[int], continuation: Iterable[int]) -> Text:
+        """Joins the ids of a prompt and its continuation, and marks the first token to score."""
         shown = list(prompt)
-        if shown[: len(self.before)] == self.before:  # a prompt of ids may bring its own start
-            shown = shown[len(self.before) :]
-        shown = [*self.before, *shown] if self.kind == BLOCK_CAUSAL else shown
-        ids = np.array([*shown, *scored], dtype=np.int64)
-        has_no_start = self.kind == CAUSAL and not self.before
-        return Text(ids, min(max(len(shown), has_no_start), len(ids)))
+        if shown[: len(self.prefix_ids)] == self.prefix_ids:  # A prompt of ids may include the start token.
+            shown = shown[len(self.prefix_ids) :]
+        shown = [*self.prefix_ids, *shown] if self.kind == BLOCK_CAUSAL else shown
+        ids = np.array([*shown, *continuation], dtype=np.int64)
+        return Text(ids, min(max(len(shown), self.skips_first_token), len(ids)))
 
     def check_ids(self, text: Text, number: int) -> None:
         if self.mask_id is not None and (text.ids == self.mask_id).any():
-            raise ValueError(
-                f"Text {number} holds the mask token, id {self.mask_id}, which is no token of a text. Remove it."
-            )
-        if len(outside := text.ids[(text.ids < 0) | (text.ids >= (self.network.table_size or np.inf))]):
+            raise ValueError(f"Text {number} holds the mask token (id {self.mask_id}). Remove it from the text.")
+        if len(outside := text.ids[(text.ids < 0) | (text.ids >= (self.network.num_embeddings or np.inf))]):
             raise ValueError(f"Text {number} holds the id {outside[0]}, which the model lacks. Use its own tokenizer.")
 
 
 def _own_conventions(network: Network) -> Conventions | None:
-    """What the model itself tells; `None` if it is causal."""
+    """Returns the conventions that the model itself declares, or `None` if it is causal."""
     model = network.model
     if not isinstance(model, PreTrainedModel):
         if hasattr(model, "active_peft_config"):
@@ -165,22 +170,27 @@ def _own_conventions(network: Network) -> Conventions | None:
     return None
 
 
-def _frame(conventions: Conventions, tokenizer: Any, start: list[int]) -> tuple[list[int], list[int]]:
-    """The tokens before and after each text. Ids come with no `tokenizer`, and get only what shifted logits need."""
-    before, after = ([], []) if tokenizer is None else special_frame(tokenizer)
+def _special_ids(conventions: Conventions, tokenizer: Any, start: list[int]) -> tuple[list[int], list[int]]:
+    """Returns the special tokens before and after each text.
+
+    For texts given as ids, `tokenizer` is `None`, and only the start token that shifted logits need is added.
+    """
+    prefix_ids, suffix_ids = ([], []) if tokenizer is None else special_frame(tokenizer)
     if conventions.shift_logits or (conventions.starts_with_bos and tokenizer is not None):
-        before = before or start
-    if conventions.shift_logits and not before:
+        prefix_ids = prefix_ids or start
+    if conventions.shift_logits and not prefix_ids:
         raise ValueError("Shifted logits need a token before the text. Pass a `tokenizer=` that has a `bos_token`.")
-    return before, [] if conventions.attention == BLOCK else after
+    return prefix_ids, [] if conventions.attention == BLOCK else suffix_ids
 
 
 def _first_id(sources: Sequence[Any], *names: str) -> list[int]:
+    """Returns the first token id that is set under one of `names` in `sources`, as a list of one id or none."""
     values = (getattr(source, name, None) for name in names for source in sources)
     return next((np.ravel(value)[:1].tolist() for value in values if value is not None), [])
 
 
 def _window(model: Any, tokenizer: Any, given: int | None) -> int | None:
+    """Returns the window length, by default the model's context, or `None` if there is no limit."""
     if not isinstance(model, PreTrainedModel):
         return given
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -189,21 +199,24 @@ def _window(model: Any, tokenizer: Any, given: int | None) -> int | None:
             return given or limit
     elif limit:
         table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-        if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts positions from there
+        if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions start after this.
             limit -= padding + 1
     elif getattr(tokenizer, "model_max_length", LARGE_INTEGER) < LARGE_INTEGER:
         return given or tokenizer.model_max_length
     if given and limit and given > limit:
-        raise ValueError(f"`window` is {given}, and the model reads {limit} tokens at most. Pass no more.")
+        raise ValueError(f"`window` is {given}, but the model's context is {limit} tokens. Pass at most that.")
     return given or limit
 
 
-def _stride(given: int | None, room: int | None, block_size: int, spare: bool) -> int | None:
-    """By default half a window. `spare` keeps a token to predict the first one from."""
-    if room is None:
+def _stride(given: int | None, capacity: int | None, block_size: int, reserve_one: bool) -> int | None:
+    """Returns the stride, by default half a window.
+
+    `reserve_one` keeps one token of context, from which a causal model with no start token predicts the first.
+    """
+    if capacity is None:
         return None
-    if room - spare < block_size:
-        raise ValueError(f"A window has room for {room} tokens, less than a block. Pass a smaller `block_size`.")
-    if given is not None and (given % block_size or given > room - spare):
-        raise ValueError(f"`stride` is {given}. Pass a multiple of {block_size} of at most {room - spare}.")
-    return given or max(room // 2 // block_size, 1) * block_size
+    if capacity - reserve_one < block_size:
+        raise ValueError(f"A window fits {capacity} tokens, less than a block. Raise `window` or lower `block_size`.")
+    if given is not None and (given % block_size or given > capacity - reserve_one):
+        raise ValueError(f"`stride` is {given}. Pass a multiple of {block_size} of at most {capacity - reserve_one}.")
+    return given or max(capacity // 2 // block_size, 1) * block_size

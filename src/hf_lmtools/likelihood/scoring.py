@@ -1,4 +1,4 @@
-"""`log_likelihood`, the one function behind the metric, the callback and the command."""
+"""Implements `log_likelihood`, the one function behind the metric, the Trainer callback and the command."""
 
 import logging
 from array import array
@@ -11,14 +11,13 @@ from tqdm.auto import tqdm
 from .._version import __version__
 from ..models.foreign.conventions import Stated
 from ..runtime.attention import attention_for_any_shape
-from .batching import score_parts
-from .block_scores import BlockScores, figures_of
+from .batching import score_blocks
 from .corpus import ScoredCorpus
 from .estimates import Tally
 from .exact import RULES
 from .lattice import Ints
 from .loading import load_model, load_tokenizer
-from .result import LikelihoodResult, TextScore, rests_on_few_draws, warnings_about
+from .result import BlockScores, LikelihoodResult, TextScore, block_records, rests_on_few_samples, warnings_about
 from .scored_model import CAUSAL, FULL_ATTENTION, ScoredModel, in_eval_mode
 from .settings import Settings, check_counts
 
@@ -49,37 +48,62 @@ def log_likelihood(
     accelerator: Any = None,
     progress: bool = False,
 ) -> LikelihoodResult:
-    """The log-likelihood of texts: exact where that fits the budget, and otherwise a bracket around it.
+    """Computes the log-likelihood of texts, exactly if the budget allows and otherwise between two bounds.
+
+    A causal model is always scored exactly. For a masked or diffusion model, each text is cut into blocks, and a
+    block's likelihood is its mean probability over all orders of unmasking it.
 
     Args:
-        model: a causal, masked or block diffusion LM, its id or folder, or a callable from ids to a denoiser's logits.
-        texts: strings, or lists of token ids, all of which are scored.
-        tokenizer: or its id or folder. By default the model's own.
-        prompts: shown before each text and not scored. One string serves all.
-        block_size: tokens that are revealed in any order before the next ones. By default a block diffusion model's
-            own, and otherwise the whole text.
-        steps: scores diffusion in this many steps a block; by default, the model that reveals one token at a time.
-        budget: the most network evaluations a block. `2^n - 1` make a block of `n` tokens exact.
-        seed: for the sampled orders.
-        method: auto is exact if it can be and else the tightest bracket. orders always samples uniform orders, and
-            paper does so as TUBE's paper does. left_to_right, confidence and margin score that fixed order instead.
-            pseudo is the pseudo-log-likelihood.
-        surrogate: for the method paper, a causal model over the same tokens, in place of half the orders.
-        window: the most tokens that the model reads at once; by default its context.
-        stride: how many tokens of a longer text each later window scores; by default half of it.
-        mask_token_id: by default the config's or the tokenizer's.
-        keep_mask_logit: leaves the mask token in the softmax. By default only where the model's authors do.
-        attention: full or block, for a checkpoint that does not say whether it was trained as MDLM or as BD3-LM.
-        shift_logits: whether a position's logits are of the next token, for a model that does not say.
-        batch_size: the most rows in a network call. It changes the speed and the memory, not the result; guided
-            blocks keep to calls of a fixed size.
-        accelerator: shares the work between its processes, each of which must make this same call.
-        progress: shows a bar.
+        model: a causal, masked or block diffusion LM, its id or folder, or a callable from masked ids to logits.
+        texts: the texts to score, as strings or as lists of token ids. Every listed id is scored.
+        tokenizer: a tokenizer, or its id or folder. The default is the model's own.
+        prompts: context that is shown before each text and not scored. A single string is used for all texts.
+        block_size: the number of tokens that are unmasked, in any order, before the next ones. The default is a block
+            diffusion model's own size, and otherwise the whole text.
+        steps: the number of diffusion steps per block. By default, the tokens are unmasked one at a time.
+        budget: the maximum number of network evaluations per block. A block of `n` tokens needs `2^n - 1` to be exact.
+        seed: the seed for the sampled orders.
+        method: the estimator. `auto` is exact where the budget allows, and otherwise gives the tightest bounds.
+            `orders` always samples uniform orders, and `paper` samples them as the TUBE paper does. `left_to_right`,
+            `confidence` and `margin` score that one unmasking order. `pseudo` gives the pseudo-log-likelihood.
+        surrogate: a causal model with the same vocabulary, or its id or folder. The method `paper` uses its likelihood
+            as the upper bound's tangent point, which otherwise costs half of the orders.
+        window: the maximum number of tokens that the model reads at once. The default is its context length.
+        stride: the number of new tokens that each later window of a long text scores. The default is half a window.
+        mask_token_id: the id of the mask token. The default comes from the config or the tokenizer.
+        keep_mask_logit: whether the mask token stays in the softmax. By default it does only if the model's authors
+            keep it.
+        attention: `full` if the model was trained as MDLM, or `block` if as BD3-LM. It is needed only if the checkpoint
+            does not say.
+        shift_logits: whether the logits at each position predict the next token, if the checkpoint does not say.
+        batch_size: the maximum number of rows per forward pass. It affects speed and memory but not the result. The
+            guided estimator ignores it and uses a fixed size.
+        accelerator: an `Accelerator` whose processes share the work. Each of them must make the same call.
+        progress: whether to show a progress bar.
+
+    Returns:
+        A `LikelihoodResult`. Its `lower` and `upper` bound the total log-likelihood in nats, and are equal if `exact`
+            is true. It also holds perplexities, bits per byte and each text's score.
+
+    Raises:
+        TypeError: if `model` is not a model, or if the texts are neither all strings nor all lists of ids.
+        ValueError: if an option is out of range or contradicts the model, if a text holds the mask token or an unknown
+            id, or if the model has no likelihood of this kind.
+
+    Example:
+        ```python
+        from hf_lmtools import log_likelihood
+
+        texts = ["A dog runs in the park.", "The girl sings a song."]
+        result = log_likelihood("answerdotai/ModernBERT-base", texts, block_size=4)
+        assert result.exact and result.lower == result.upper  # A block of 4 tokens has only 15 states.
+        print(result.perplexity_upper, [text.lower for text in result.texts])
+        ```
     """
     settings, corpus = Settings(method, steps, budget, seed), ScoredCorpus(texts, prompts)
     check_counts(block_size=block_size, window=window, stride=stride, batch_size=batch_size)
     if surrogate is not None and method != "paper":
-        raise ValueError('Only the paper\'s estimator takes a `surrogate`. Pass `method="paper"` too.')
+        raise ValueError(f'A `surrogate` was passed, but `method` is {method!r}. Pass `method="paper"` to use it.')
     device = None if accelerator is None else accelerator.device
     stated = Stated(attention, block_size, mask_token_id, shift_logits, keep_mask_logit)
     tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
@@ -89,18 +113,18 @@ def log_likelihood(
         tokenizer = load_tokenizer(tokenizer, model)
 
     with in_eval_mode(model, surrogate):
-        running: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
-        subject = ScoredModel.of(model, tokenizer, corpus.is_text, stated, window, stride, **running)
-        helper = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
-        scored_ids, caveats = _survey(corpus, subject, settings, helper)
-        signature, num_tokens = _signature(subject, settings, corpus, helper), sum(map(len, scored_ids))
-        by_text = _score(corpus, subject, settings, helper, accelerator, signature, num_tokens * progress)
+        options: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
+        scored = ScoredModel.of(model, tokenizer, corpus.is_text, stated, window, stride, **options)
+        causal = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
+        scored_ids, caveats = _check_corpus(corpus, scored, settings, causal)
+        signature, num_tokens = _signature(scored, settings, corpus, causal), sum(map(len, scored_ids))
+        by_text = _score(corpus, scored, settings, causal, accelerator, signature, num_tokens * progress)
 
     total, byte_counts, scores = Tally(), corpus.byte_counts(), []
-    for (tally, figures), ids, num_bytes in zip(by_text, scored_ids, byte_counts, strict=True):
+    for (tally, records), ids, num_bytes in zip(by_text, scored_ids, byte_counts, strict=True):
         total.add(tally)
-        is_greedy = not tally.surprises if subject.network.with_confidence else None
-        scores.append(TextScore.of(tally, len(ids), num_bytes, blocks=BlockScores(ids, figures), is_greedy=is_greedy))
+        is_greedy = not tally.non_greedy_tokens if scored.network.with_confidence else None
+        scores.append(TextScore.of(tally, len(ids), num_bytes, blocks=BlockScores(ids, records), is_greedy=is_greedy))
     for warning in (warnings := warnings_about(total, num_tokens)):
         if accelerator is None or accelerator.is_main_process:
             logger.warning(warning)
@@ -112,99 +136,97 @@ def log_likelihood(
         signature=signature,
         warnings=warnings,
         caveats=caveats,
-        is_likelihood=method != "pseudo" or subject.kind == CAUSAL,
-        upper_is_trusted=not rests_on_few_draws(total),
+        is_likelihood=method != "pseudo" or scored.kind == CAUSAL,
+        upper_is_trusted=not rests_on_few_samples(total),
         corpus_digest=corpus.digest(),
     )
 
 
 def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> ScoredModel:
     stated = Stated(mask_token_id=getattr(tokenizer, "mask_token_id", None))
-    subject = ScoredModel.of(model, tokenizer, False, stated, batch_size=batch_size)
-    if subject.kind != CAUSAL or not subject.before:
-        raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id`, over the model's own tokens.")
-    return subject
+    scored = ScoredModel.of(model, tokenizer, False, stated, batch_size=batch_size)
+    if scored.kind != CAUSAL or not scored.prefix_ids:
+        raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id` and the model's own vocabulary.")
+    return scored
 
 
-def _survey(
-    corpus: ScoredCorpus, subject: ScoredModel, settings: Settings, surrogate: ScoredModel | None
+def _check_corpus(
+    corpus: ScoredCorpus, scored: ScoredModel, settings: Settings, surrogate: ScoredModel | None
 ) -> tuple[list[Ints], list[str]]:
-    """Finds any fault before the work begins. Returns each text's scored tokens, and the caveats."""
-    scored_ids, sizes, tokenizer = [], set(), subject.tokenizer
+    """Checks every text and block size before scoring starts. Returns each text's scored ids, and the caveats."""
+    scored_ids, sizes, tokenizer = [], set(), scored.tokenizer
     unknown_id, has_unknown = getattr(tokenizer, "unk_token_id", None), False
-    for number, text in enumerate(corpus.encoded(subject)):
-        for reader in filter(None, (subject, surrogate)):
-            reader.check_ids(text, number)
+    for number, text in enumerate(corpus.encoded(scored)):
+        for model in filter(None, (scored, surrogate)):
+            model.check_ids(text, number)
         scored_ids.append(text.ids[text.first :])
         has_unknown = has_unknown or (unknown_id is not None and unknown_id in scored_ids[-1])
-        if subject.kind != CAUSAL:
-            sizes |= {block.size for each in subject.layout.windows(text) for block in subject.layout.blocks(each)}
+        if scored.kind != CAUSAL:
+            sizes |= {block.size for each in scored.layout.windows(text) for block in scored.layout.blocks(each)}
     if not any(map(len, scored_ids)):
         raise ValueError("The texts have no token to score. Pass longer ones.")
     for size in sorted(sizes, reverse=True):
         settings.estimator_for(size)
 
     is_uncased = corpus.is_text and tokenizer.tokenize("A") == tokenizer.tokenize("a")
+    sees_length = scored.kind == FULL_ATTENTION and not scored.canvas_length
     caveats = {
-        "It sees how long each text is, which a causal model does not.": subject.kind == FULL_ATTENTION
-        and not subject.canvas_length,
+        "It sees how long each text is, which a causal model does not.": sees_length,
         "Its tokenizer drops letter case, so it predicts less than the text holds.": is_uncased,
         "Its tokenizer does not know some of the text, so it predicts less than the text holds.": has_unknown,
-        "It has no start token, so a text's first token is not scored.": subject.kind == CAUSAL and not subject.before,
+        "It has no start token, so a text's first token is not scored.": scored.skips_first_token,
     }
     return scored_ids, [caveat for caveat, applies in caveats.items() if applies]
 
 
 def _score(
     corpus: ScoredCorpus,
-    subject: ScoredModel,
+    scored: ScoredModel,
     settings: Settings,
     surrogate: ScoredModel | None,
     accelerator: Any,
     signature: str,
     tokens_in_bar: int,
 ) -> list[tuple[Tally, array]]:
-    """Each text's tally and its blocks' figures, over all processes."""
+    """Scores the corpus, and returns each text's tally and block records, merged over all processes."""
     rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
     if processes > 1 and len(set(gather_object([(signature, corpus.digest())]))) > 1:
         raise ValueError("The processes were given different texts or settings. Pass the whole corpus to each.")
-    windows = (
-        (number, each) for number, text in enumerate(corpus.encoded(subject)) for each in subject.layout.windows(text)
-    )
+    texts = enumerate(corpus.encoded(scored))
+    windows = ((number, window) for number, text in texts for window in scored.layout.windows(text))
     own = [(Tally(), array("d")) for _ in corpus.texts]
     with tqdm(total=tokens_in_bar // processes, unit=" tokens", disable=bool(rank) or not tokens_in_bar) as bar:
-        for (number, block), tally in score_parts(windows, subject, settings, surrogate, rank, processes):
-            total, figures = own[number]
+        for (number, block), tally in score_blocks(windows, scored, settings, surrogate, rank, processes):
+            total, records = own[number]
             total.add(tally)
-            figures.extend(figures_of(block, tally))
+            records.extend(block_records(block, tally))
             bar.update(block.size)
 
     by_text, *other_shares = gather_object([own]) if processes > 1 else [own]
     for share in other_shares:
-        for (total, figures), (tally, more_figures) in zip(by_text, share, strict=True):
+        for (total, records), (tally, more_records) in zip(by_text, share, strict=True):
             total.add(tally)
-            figures.extend(more_figures)
+            records.extend(more_records)
     return by_text
 
 
-def _signature(subject: ScoredModel, settings: Settings, corpus: ScoredCorpus, surrogate: ScoredModel | None) -> str:
+def _signature(scored: ScoredModel, settings: Settings, corpus: ScoredCorpus, surrogate: ScoredModel | None) -> str:
+    """Returns one string that lists every setting that affects the result."""
+
     def name(thing: Any) -> str:
         return getattr(thing, "name_or_path", "") or type(thing).__name__
 
-    model, layout = subject.network.model, subject.layout
-    fields: dict[str, Any] = {
-        "model": name(model),
-        "kind": subject.kind,
-        "dtype": str(getattr(model, "dtype", "any")).removeprefix("torch."),
-    }
-    fields |= {"tokenizer": name(subject.tokenizer) if corpus.is_text else "ids", "prompts": corpus.has_prompts}
-    fields |= {"frame": subject.before + subject.after, "window": subject.window, "stride": layout.stride}
-    if subject.kind != CAUSAL:
-        mask = {"mask": subject.mask_id, "mask_logit": "kept" if subject.network.barred_id is None else "removed"}
+    model, layout = scored.network.model, scored.layout
+    dtype = str(getattr(model, "dtype", "any")).removeprefix("torch.")
+    fields: dict[str, Any] = {"model": name(model), "kind": scored.kind, "dtype": dtype}
+    fields |= {"tokenizer": name(scored.tokenizer) if corpus.is_text else "ids", "prompts": corpus.has_prompts}
+    fields |= {"frame": scored.prefix_ids + scored.suffix_ids, "window": scored.window, "stride": layout.stride}
+    if scored.kind != CAUSAL:
+        mask = {"mask": scored.mask_id, "mask_logit": "kept" if scored.network.excluded_id is None else "removed"}
         fields |= {"block": layout.block_size or "text", **vars(settings), **mask}
-    if subject.canvas_length:
-        fields["canvas"] = subject.canvas_length
-    if subject.shifts_logits:
+    if scored.canvas_length:
+        fields["canvas"] = scored.canvas_length
+    if scored.shifts_logits:
         fields["logits"] = "shifted"
     if surrogate is not None:
         fields["surrogate"] = name(surrogate.network.model)

@@ -1,4 +1,4 @@
-"""What is to be computed, and which estimator does that for a block of a given size."""
+"""Validates the estimator's options, and chooses the estimator for each block size."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ from .exact import RULES
 SAMPLING_METHODS = ("auto", "orders", "paper")
 METHODS = (*SAMPLING_METHODS, *RULES, "pseudo")
 MAX_BUDGET = 2**22
-MAX_EXACT_SIZE_IN_STEPS = 16  # the sum over the ways to share out the steps has 3^n terms
+MAX_EXACT_SIZE_IN_STEPS = 16  # With `steps`, the exact sum has 3^n terms.
 MIN_ORDERS = {"leave_one_out": 2, "paper": 4}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `log_likelihood`."""
+    """Holds the options of `log_likelihood` that select and configure the estimator."""
 
     method: str
     steps: int | None
@@ -26,17 +26,18 @@ class Settings:
             raise ValueError(f"`method` is {self.method!r}. Use one of {METHODS}.")
         check_counts(steps=self.steps, budget=self.budget)
         if self.budget > MAX_BUDGET:
-            raise ValueError(f"`budget` is {self.budget:,}. Pass at most {MAX_BUDGET:,} states a block.")
+            raise ValueError(f"`budget` is {self.budget:,}. Pass at most {MAX_BUDGET:,} states per block.")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise ValueError(f"`seed` is {self.seed!r}. Pass a whole number of at least 0.")
 
     def estimator_for(self, size: int) -> str:
+        """Returns the name of the estimator for a block of `size` tokens, or raises if the budget is too small."""
         if self.method not in SAMPLING_METHODS:
             return self.method
         if size == 1 or self.steps == 1:
-            return "left_to_right"  # there is only one way to reveal the block
+            return "left_to_right"  # The block has only one possible schedule.
         fits = 2**size - 1 <= self.budget and (self.steps is None or size <= MAX_EXACT_SIZE_IN_STEPS)
-        if self.method == "auto" and (fits or guided.suits(size, self.steps, self.budget)):
+        if self.method == "auto" and (fits or guided.is_applicable(size, self.steps, self.budget)):
             return "all_states" if fits else "guided"
         name = "paper" if self.method == "paper" else "leave_one_out"
         if self.budget < (needed := orders.states_for(MIN_ORDERS[name], size, self.steps)):
@@ -46,7 +47,8 @@ class Settings:
             )
         return name
 
-    def most_states(self, size: int) -> int:
+    def max_states(self, size: int) -> int:
+        """Returns the most states that a block of `size` tokens can need."""
         return min(2**size - 1, self.budget) if self.method in SAMPLING_METHODS else size
 
 

@@ -1,7 +1,8 @@
-"""Predicts a block's whole table from the few states that are known, with a Gaussian process for each position.
+"""Predicts a block's whole table from the few evaluated states, with one Gaussian process per position.
 
-Two states count as alike for position `i` by the product, over the positions `j` in which they differ, of
-`exp(-relevance[i, j])`. Being a product over bits, this kernel reaches all `2^n` states in a few small matrix products.
+For position `i`, the kernel between two states is the product of `exp(-relevance[i, j])` over the positions `j` in
+which they differ. Because it factorises over bits, a few small matrix products give the prediction for all `2^n`
+states.
 """
 
 import numpy as np
@@ -10,37 +11,39 @@ from torch import Tensor
 
 from ..models.common.padding import pad_ids
 from .bounds import Floats
-from .lattice import Ints, shown_in
+from .lattice import Ints, shown_positions
 
-# Before any data, a neighbour matters most. These were chosen on tables from a small block diffusion model.
+# The prior says that neighbouring tokens matter most. It was tuned on tables from a small block diffusion model.
 NEAR_RELEVANCE, FAR_RELEVANCE = 0.15, 0.003
 MEASURED_SHARE, EFFECT_POWER = 0.9, 0.75
 NOISE = 1e-3
-LEAST_FITTED = -50.0  # one impossible token would drag down the prediction for every state
-MAX_FITTED_STATES = 384  # a position: the fit takes cubic time
+MIN_FITTED_LOG_PROB = -50.0  # Otherwise one impossible token would drag down the prediction for every state.
+MAX_FITTED_STATES = 384  # This limit is per position, because the fit takes cubic time.
 BITS_AT_ONCE = 4
 
 
 class TableModel:
+    """Fits the Gaussian processes, and learns from each fit which positions matter to which."""
+
     def __init__(self, size: int, device: torch.device) -> None:
-        self.size, self.device = size, torch.device("cpu") if device.type == "mps" else device  # it has no fp64
+        self.size, self.device = size, torch.device("cpu") if device.type == "mps" else device  # MPS lacks fp64.
         positions = torch.arange(size, dtype=torch.float64, device=self.device)
         distance = (positions[:, None] - positions).abs()
         self.relevance = self.prior = (FAR_RELEVANCE + NEAR_RELEVANCE / distance**2).fill_diagonal_(0)
 
     def predict(self, states: Ints, log_w: Floats) -> Tensor:
-        """Returns `(2^n, n)`, with the known entries as they are. Each fit shows the next which positions matter."""
-        is_hidden = ~shown_in(states, self.size)
-        rows, is_row = pad_ids([_thinned(np.flatnonzero(column)) for column in is_hidden.T], 0)
+        """Returns the predicted table `(2^n, n)`, in which the known `states` keep their true rows `log_w`."""
+        is_hidden = ~shown_positions(states, self.size)
+        rows, is_row = pad_ids([_subsampled(np.flatnonzero(column)) for column in is_hidden.T], 0)
         known, values, hidden, rows, is_row = (
             torch.as_tensor(each, device=self.device) for each in (states, log_w, is_hidden, rows, is_row)
         )
-        table = self._fit(known[rows], values.T.gather(1, rows).clamp(min=LEAST_FITTED), is_row)
+        table = self._fit(known[rows], values.T.gather(1, rows).clamp(min=MIN_FITTED_LOG_PROB), is_row)
         self._measure_relevance(table, known, hidden)
         return table.T.index_copy_(0, known, values)
 
     def _fit(self, states: Tensor, log_w: Tensor, is_row: Tensor) -> Tensor:
-        """Takes each position's own states, padded: `(n, states)`."""
+        """Fits each position on its own padded states `(n, states)`, and returns the predictions `(n, 2^n)`."""
         gram = _kernel(self.relevance, states).mul_(is_row[:, None]).mul_(is_row[..., None])
         gram.diagonal(dim1=1, dim2=2).add_(NOISE)
         means = (log_w * is_row).sum(1, keepdim=True) / is_row.sum(1, keepdim=True)
@@ -48,13 +51,13 @@ class TableModel:
         weights = torch.linalg.solve_triangular(lower, weights, upper=False)
         weights = torch.linalg.solve_triangular(lower.mT, weights, upper=True)[..., 0]
         table = weights.new_zeros(self.size, 2**self.size).scatter_add_(1, states, weights)
-        for part in self.relevance.split(BITS_AT_ONCE, dim=1):  # takes the lowest bits, and makes them the highest
+        for part in self.relevance.split(BITS_AT_ONCE, dim=1):  # Each pass rotates the lowest bits to the top.
             numbers = torch.arange(2 ** part.shape[1], device=self.device).expand(self.size, -1)
             table = _kernel(part, numbers) @ table.view(self.size, -1, numbers.shape[1]).mT
         return table.flatten(1).add_(means).clamp_(max=0)
 
     def _measure_relevance(self, table: Tensor, states: Tensor, hidden: Tensor) -> None:
-        """From how much showing `j` moves the prediction for `i`, at the known states."""
+        """Updates `relevance[i, j]` from how much showing `j` changes the prediction for `i` at the known states."""
         bits = 1 << torch.arange(self.size, device=self.device)
         change = table[:, states[:, None] | bits] - table[:, states[:, None] & ~bits]
         effect = (change.square() * hidden.T[..., None]).sum(1).pow(EFFECT_POWER).add(1e-12).fill_diagonal_(0)
@@ -62,12 +65,12 @@ class TableModel:
         self.relevance = self.prior.lerp(measured, MEASURED_SHARE)
 
 
-def _thinned(rows: Ints) -> Ints:
+def _subsampled(rows: Ints) -> Ints:
     return rows[np.linspace(0, len(rows) - 1, min(len(rows), MAX_FITTED_STATES)).astype(int)]
 
 
 def _kernel(relevance: Tensor, states: Tensor) -> Tensor:
-    """How alike each two of a position's `states` are for it, `(n, states, states)`."""
+    """Returns each position's kernel matrix over its own `states`, with shape `(n, states, states)`."""
     shown = (states[..., None] >> torch.arange(relevance.shape[1], device=states.device) & 1).double()
-    both_ways = torch.cat([shown, 1 - shown], dim=2)
-    return (both_ways * -relevance.repeat(1, 2)[:, None] @ (1 - both_ways).mT).exp_()
+    one_hot = torch.cat([shown, 1 - shown], dim=2)
+    return (one_hot * -relevance.repeat(1, 2)[:, None] @ (1 - one_hot).mT).exp_()

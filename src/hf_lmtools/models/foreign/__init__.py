@@ -1,1 +1,1 @@
-"""Opens the checkpoints of other projects on Transformers' own classes, with no remote code."""
+"""Loads other projects' checkpoints into Transformers' own classes, with no remote code."""

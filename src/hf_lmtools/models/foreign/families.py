@@ -1,4 +1,4 @@
-"""The families of diffusion LMs that can be opened, one row each, and those that cannot."""
+"""Lists the supported families of diffusion LMs, one row each, and the ones that are refused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,45 +17,48 @@ from .conventions import BLOCK, FULL, Conventions
 from .stored_weights import StoredWeights, renamed
 
 type Fields = dict[str, Any]
-"""What a config.json holds."""
+"""These are the contents of a config.json."""
 
-ABOUT_THE_CODE = ("model_type", "architectures", "auto_map", "attn_implementation", "transformers_version")
-NO_SLIDING_WINDOW = {"use_sliding_window": False}  # their own code ignores one, and the native classes do not
+CODE_FIELDS = ("model_type", "architectures", "auto_map", "attn_implementation", "transformers_version")
+NO_SLIDING_WINDOW = {"use_sliding_window": False}  # The authors' code ignores it; the native classes do not.
 DLLM_ANSWER_MARK = "[/Answer]"
-BRIDGE_CLASS = "LlamaForCasualLMWithXBridge"  # as its authors spell it
+BRIDGE_CLASS = "LlamaForCasualLMWithXBridge"  # The misspelling is the authors' own.
 
 
 def same_fields(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if name not in ABOUT_THE_CODE}
+    """Returns the config fields unchanged, except for those that describe the authors' code."""
+    return {name: value for name, value in fields.items() if name not in CODE_FIELDS}
 
 
-def by_name(
-    stored: StoredWeights, shell: PreTrainedModel, fields: Fields, names: dict[str, str] | None = None
+def as_stored(
+    stored: StoredWeights, native: PreTrainedModel, fields: Fields, names: dict[str, str] | None = None
 ) -> dict[str, Tensor]:
-    """Takes each tensor as it is. `names` are the parts of native names that are stored otherwise."""
-    stored.discard(*shell.all_tied_weights_keys)
-    wanted = {name: each for name, each in shell.state_dict().items() if name not in shell.all_tied_weights_keys}
+    """Returns the native state dict by copying each tensor. `names` maps parts of native names to stored ones."""
+    stored.discard(*native.all_tied_weights_keys)
+    wanted = {name: each for name, each in native.state_dict().items() if name not in native.all_tied_weights_keys}
     return {name: stored.take(renamed(name, names or {}), *each.shape) for name, each in wanted.items()}
 
 
 def has_dllm_chat(source: str, fields: Fields) -> bool:
-    """Only the chat template tells dllm's ModernBERT from any other."""
+    """Returns whether the checkpoint has dllm's chat template, which alone tells its ModernBERT from any other."""
     template = find_file(source, CHAT_TEMPLATE_FILE)
     return template is not None and DLLM_ANSWER_MARK.encode() in Path(template).read_bytes()
 
 
 @dataclass(frozen=True)
 class Family:
-    """
+    """Describes how to load one family of checkpoints into a native Transformers class.
+
     Attributes:
-        model_types: in its config.json.
-        native_class: the class in Transformers that computes the same.
-        conventions: those that all its checkpoints share.
-        config: the native config's fields and, if the checkpoint tells, its `block_size` and `tokenizer`.
-        weights: the native state dict, given a shell of the native model.
-        required: the values without which the native class would compute something else.
+        name: the family's name in error messages.
+        model_types: the values of `model_type` in its config.json.
+        native_class: the name of the Transformers class that computes the same function.
+        conventions: the conventions that all its checkpoints share.
+        config: returns the native config's fields, plus `block_size` and `tokenizer` if the checkpoint implies them.
+        weights: returns the native state dict, given the native model on the meta device.
+        required: the config values without which the native class would compute something else.
         tokenizer_type: the native tokenizer that replaces its remote one.
-        applies: whether a checkpoint of such a type is of this family.
+        applies: returns whether a checkpoint with one of those model types belongs to this family.
     """
 
     name: str
@@ -63,14 +66,14 @@ class Family:
     native_class: str
     conventions: Conventions
     config: Callable[[Fields], Fields] = same_fields
-    weights: Callable[[StoredWeights, PreTrainedModel, Fields], dict[str, Tensor]] = by_name
+    weights: Callable[[StoredWeights, PreTrainedModel, Fields], dict[str, Tensor]] = as_stored
     required: Fields = field(default_factory=lambda: NO_SLIDING_WINDOW)
     tokenizer_type: str | None = None
     applies: Callable[[str, Fields], bool] = lambda source, fields: True
 
 
 _DIT: Fields = {"config": dit.config, "weights": dit.weights, "required": {"causal": False, "adaln": True}}
-_LLADA: Fields = {"config": llada.config, "weights": partial(by_name, names=llada.NAMES), "required": llada.REQUIRED}
+_LLADA: Fields = {"config": llada.config, "weights": partial(as_stored, names=llada.NAMES), "required": llada.REQUIRED}
 _QWEN: Fields = {"tokenizer_type": "qwen2"}
 _removes_mask = partial(Conventions, shift_logits=False, starts_with_bos=True)
 _keeps_mask = partial(Conventions, keep_mask_logit=True)
@@ -91,26 +94,27 @@ FAMILY_NAMES = ", ".join(family.name for family in FAMILIES)
 
 REFUSED = {
     ("diffusion_gemma", "diffusion_gemma_text"): (
-        "it starts from random tokens, redraws them and reads its own earlier logits, so it is no masked model and "
-        "this likelihood does not describe it"
+        "it starts from random tokens, resamples them and reads its own earlier logits, so it is not a masked model "
+        "and this likelihood does not describe it"
     ),
     ("lladamoe", "llada2_moe", "llada21_moe"): "its mixture of experts is not mapped to a native class",
 }
 
 
 def check_is_native(name: str, model_type: str | None) -> None:
-    """Refuses a loaded model that runs on its authors' class, since each of those takes other inputs."""
+    """Refuses a loaded model that runs on its authors' remote class, since each of those takes different inputs."""
     check_is_scorable(name, {"model_type": model_type})
     if model_type not in CONFIG_MAPPING_NAMES and any(model_type in family.model_types for family in FAMILIES):
-        raise ValueError(f"{name} runs on remote code. Pass its id or folder, which is then loaded on a native class.")
+        raise ValueError(f"{name} runs on remote code. Pass its id or folder to load it into a native class.")
 
 
 def check_is_scorable(name: str, fields: Fields) -> None:
+    """Refuses a checkpoint that is known to be unsupported, and says why."""
     reason = next((reason for types, reason in REFUSED.items() if fields.get("model_type") in types), None)
     if fields.get("time_conditioning"):
-        reason = "its network reads the time (`time_conditioning`), so its likelihood is no mean over orders"
+        reason = "it takes the time as input (`time_conditioning`), so its likelihood is not a mean over orders"
     if is_released_bridge(fields):
-        reason = "it is a bridge, which `hf-lmtools convert` opens for generating"
+        reason = "it is a bridge, which can generate after `hf-lmtools convert` but has no likelihood"
     if reason:
         raise ValueError(f"{name} cannot be used: {reason}. Pass a masked LM, or one of {FAMILY_NAMES}.")
 
@@ -119,11 +123,11 @@ def check_required(name: str, fields: Fields, required: Fields) -> None:
     for key, wanted in required.items():
         if fields.get(key, wanted) != wanted:
             raise ValueError(
-                f"{name} has `{key}` = {fields[key]!r}, which makes it another network than the one that is "
-                f"supported. Pass a checkpoint with {wanted!r}."
+                f"{name} has `{key}` = {fields[key]!r}, but that architecture is not supported. Pass a checkpoint with "
+                f"`{key}` = {wanted!r}."
             )
 
 
 def is_released_bridge(fields: Fields) -> bool:
-    """Its `model_type` says Llama."""
+    """Returns whether this is the XBridge authors' checkpoint. Its `model_type` does not tell, as it says Llama."""
     return BRIDGE_CLASS in (fields.get("architectures") or ())

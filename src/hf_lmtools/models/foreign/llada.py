@@ -1,4 +1,4 @@
-"""LLaDA (Nie et al., 2025), as a Llama."""
+"""Maps LLaDA (Nie et al., 2025) to Llama."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ REQUIRED = {
     "scale_logits": False,
     "num_experts": None,
 }
-"""Its config can describe many other networks."""
+"""LLaDA's config can describe many architectures, and only these values make it a Llama."""
 
 NAMES = {
     "model.embed_tokens": "model.transformer.wte",
@@ -30,6 +30,7 @@ NAMES = {
 
 
 def config(fields: dict[str, Any]) -> dict[str, Any]:
+    """Translates the checkpoint's config fields to Llama's."""
     shared = ("rope_theta", "rms_norm_eps", "mask_token_id")
     optional = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
     return {

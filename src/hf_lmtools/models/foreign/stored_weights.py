@@ -1,4 +1,4 @@
-"""Reads a checkpoint one tensor at a time, and sees to it that none is missing or left over."""
+"""Reads a checkpoint one tensor at a time, and checks that no tensor is missing or left over."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from ..common.loading import find_file
 
-REMEDY = "Check that the files are whole, and that config.json belongs to them."
+REMEDY = "Check that the files are complete, and that config.json belongs to them."
 
 
 class StoredWeights:
-    """The tensors in the safetensors files of a model id or a folder. Each can be taken once."""
+    """Gives access to the safetensors files of a model id or a folder. Each tensor can be taken once."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -24,9 +24,7 @@ class StoredWeights:
         elif index := find_file(source, SAFE_WEIGHTS_INDEX_NAME):
             shards, _ = get_checkpoint_shard_files(source, index)
         else:
-            raise OSError(
-                f"{source} has no {SAFE_WEIGHTS_NAME}. Save its weights as safetensors; pickles are not read."
-            )
+            raise OSError(f"{source} has no {SAFE_WEIGHTS_NAME}, and pickles are not read. Save it as safetensors.")
         self._shard_of: dict[str, str] = {}
         for shard in shards:
             with _opened(shard) as file:
@@ -36,7 +34,7 @@ class StoredWeights:
         return name in self._shard_of
 
     def take(self, name: str, *shape: int, remedy: str = REMEDY) -> Tensor:
-        """The tensor, which must have this shape. Its shard stays mapped in memory only as long as it lives."""
+        """Returns a tensor after checking its shape and dtype. Its shard stays memory-mapped only while it lives."""
         if name not in self:
             raise ValueError(f"{self.source} lacks the tensor {name!r}. {remedy}")
         with _opened(self._shard_of.pop(name)) as file:
@@ -52,11 +50,9 @@ class StoredWeights:
             self._shard_of.pop(name, None)
 
     def check_none_left(self) -> None:
+        """Raises if a tensor was neither taken nor discarded, since ignoring it would give a different model."""
         if self._shard_of:
-            raise ValueError(
-                f"{self.source} holds the unknown tensor {min(self._shard_of)!r}, without which it would be another "
-                f"model. {REMEDY}"
-            )
+            raise ValueError(f"{self.source} holds the unknown tensor {min(self._shard_of)!r}. {REMEDY}")
 
 
 @contextmanager
