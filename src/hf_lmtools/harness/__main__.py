@@ -1,4 +1,4 @@
-"""The harness's own command, with these backends: it has no way to discover a plugin."""
+"""Runs the harness's own command with these backends registered, since the harness cannot discover plugins."""
 
 from lm_eval.__main__ import cli_evaluate
 

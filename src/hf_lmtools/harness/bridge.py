@@ -1,4 +1,4 @@
-"""The backend that answers through a bridge."""
+"""Implements the harness backend that generates with a bridge."""
 
 import json
 from collections import defaultdict
@@ -16,12 +16,15 @@ from .options import chosen_batch_size, chosen_device
 
 @register_model("xbridge")
 class XBridgeLM(LM):
-    """A bridge, for tasks that generate.
+    """Runs a bridge on the harness's generation tasks.
 
     Args:
-        pretrained: its id or folder.
-        dtype: for its backbones.
-        options: those of the pipeline, such as `src_lang`, `tgt_lang`, `route` and `task`. A task's
+        pretrained: the bridge's id or folder.
+        dtype: the dtype of its backbones.
+        device: where to run it. The default is the accelerator, if there is one.
+        batch_size: the pipeline's batch size, or `"auto"`.
+        max_batch_size: the batch size to use if `batch_size` is `"auto"` or unset.
+        options: the pipeline's options, such as `src_lang`, `tgt_lang`, `route` and `task`. A task's
             `generation_kwargs` override them.
     """
 
@@ -40,28 +43,28 @@ class XBridgeLM(LM):
         self.pipeline = pipeline("xbridge", model=pretrained, dtype=dtype, device=self.device, batch_size=batch_size)
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        alike, answers = defaultdict(list), [""] * len(requests)
+        groups, answers = defaultdict(list), [""] * len(requests)
         for index, request in enumerate(requests):
-            alike[json.dumps(request.args[1], sort_keys=True)].append(index)
-        for indices in alike.values():
+            groups[json.dumps(request.args[1], sort_keys=True)].append(index)
+        for indices in groups.values():
             stops, options = self._settings(requests[indices[0]].args[1])
             replies = self.pipeline([requests[index].args[0] for index in indices], **options)
             for index, reply in zip(indices, replies, strict=True):
-                # Stop strings are in the task's language, which the LLM's English does not show.
+                # Stop strings are in the task's language, so they apply to the final text and not to the English.
                 answers[index] = postprocess_generated_text(reply["generated_text"], stops, None)
         return answers
 
     def loglikelihood(self, requests: list[Instance]) -> NoReturn:
         raise NotImplementedError(
-            "A bridge has no likelihood of an answer, which would be a sum over all English answers. Choose tasks "
-            "whose `output_type` is generate_until."
+            "A bridge gives no likelihood for an answer, since that would be a sum over all English answers. Choose "
+            "tasks whose `output_type` is generate_until."
         )
 
     loglikelihood_rolling = loglikelihood
 
-    def _settings(self, of_task: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-        """The stop strings, and the pipeline's options."""
-        options = dict(normalize_gen_kwargs(self.options | of_task, DEFAULT_MAX_NEW_TOKENS))
+    def _settings(self, task_options: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+        """Splits a task's `generation_kwargs` into its stop strings and the pipeline's options."""
+        options = dict(normalize_gen_kwargs(self.options | task_options, DEFAULT_MAX_NEW_TOKENS))
         options["max_new_tokens"] = options.pop("max_gen_toks")
         if not options["do_sample"]:
             options.pop("temperature", None)

@@ -1,4 +1,4 @@
-"""The options that the harness passes to every backend."""
+"""Interprets the options that the harness passes to every backend."""
 
 import torch
 
@@ -8,12 +8,12 @@ HARNESS_DEFAULT_DEVICE = "cuda:0"
 
 
 def chosen_device(device: str | None) -> torch.device:
-    """The harness asks for a GPU even where there is none."""
+    """Returns the device to use. The harness passes "cuda:0" by default, even on a machine with no GPU."""
     return default_device() if device in (None, HARNESS_DEFAULT_DEVICE) else torch.device(str(device))
 
 
 def chosen_batch_size(batch_size: int | str | None) -> int | None:
-    """`None` leaves it to the backend."""
+    """Returns the batch size as a number, or `None` if the backend should choose it."""
     if batch_size is None or str(batch_size).startswith("auto"):
         return None
     if not str(batch_size).isdecimal() or int(batch_size) < 1:

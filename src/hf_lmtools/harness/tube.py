@@ -1,4 +1,4 @@
-"""The backend that scores texts with `log_likelihood`."""
+"""Implements the harness backend that scores texts with `log_likelihood`."""
 
 import inspect
 from typing import Any
@@ -19,15 +19,20 @@ OPTIONS = inspect.signature(log_likelihood).parameters.keys() - {"model", "texts
 
 @register_model("tube")
 class TubeLM(LM):
-    """A diffusion, masked or causal LM, for multiple-choice and perplexity tasks.
+    """Runs a diffusion, masked or causal LM on the harness's multiple-choice and perplexity tasks.
 
     Args:
-        pretrained: the model, its id or its folder.
-        bound: which of `"lower"`, `"upper"` and `"elbo"` stands for the log-likelihood. The ends are equal if exact.
-        check_greedy: whether to tell if unmasking the most confident token first writes a continuation, which costs
-            one more network evaluation a token. Tasks such as LAMBADA take their accuracy from that.
-        batch_size: rows in a network call. The harness's default of 1 stands for automatic, since a row is one state.
-        options: those of `log_likelihood`.
+        pretrained: the model, or its id or folder.
+        tokenizer: a tokenizer, or its id or folder. The default is the model's own.
+        bound: which of `"lower"`, `"upper"` and `"elbo"` to report as the log-likelihood. The first two are equal if
+            the value is exact.
+        check_greedy: whether to check if greedy decoding, most confident token first, generates each continuation. This
+            costs one more network evaluation per token. Tasks such as LAMBADA take their accuracy from it.
+        device: where to load the model. The default is the accelerator, if there is one.
+        batch_size: the number of rows per forward pass. The harness's default of 1 means automatic, since a row is only
+            one state of a block.
+        max_batch_size: the number of rows to use if `batch_size` is automatic.
+        options: further options of `log_likelihood`.
     """
 
     def __init__(
@@ -52,10 +57,10 @@ class TubeLM(LM):
         tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         self.model = load_model(pretrained, self.device, Stated(*map(options.get, Stated._fields)), tokenizer)
         self.tokenizer = load_tokenizer(tokenizer, self.model)
-        self._notes: dict[str, dict[str, Any]] = {}
+        self._results: dict[str, dict[str, Any]] = {}
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        # As in the harness's own backends, spaces at a context's end begin the continuation's first token.
+        # As in the harness's own backends, a context's trailing spaces move to the start of the continuation.
         prompts = [request.args[0].rstrip() for request in requests]
         texts = ["".join(request.args)[len(prompt) :] for request, prompt in zip(requests, prompts, strict=True)]
         scores = greedy = self._score("loglikelihood", texts, prompts)
@@ -72,10 +77,10 @@ class TubeLM(LM):
         raise NotImplementedError("The backend `tube` only scores texts. Choose multiple-choice or perplexity tasks.")
 
     def get_model_info(self) -> dict[str, Any]:
-        """The harness keeps this with its results, whose figures alone do not show how wide their brackets were."""
-        return {"bound": self.bound, **self._notes}
+        """Returns the brackets for the harness to save, since its scores alone do not show how wide they were."""
+        return {"bound": self.bound, **self._results}
 
     def _score(self, kind: str, texts: list[str], prompts: list[str] | None = None) -> list[TextScore]:
         result = log_likelihood(self.model, texts, self.tokenizer, prompts=prompts, **self.options)
-        self._notes[kind] = result.to_dict()
+        self._results[kind] = result.to_dict()
         return result.texts

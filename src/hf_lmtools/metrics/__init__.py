@@ -1,1 +1,1 @@
-"""Scores for what models write."""
+"""Scores generated text against references, and provides the likelihood as an `evaluate` metric."""

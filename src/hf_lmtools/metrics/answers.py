@@ -1,4 +1,4 @@
-"""Scores of answers that work in every script."""
+"""Scores generated answers, in any script."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ _TOKEN = regex.compile(
 
 
 def final_number(text: str, language: str) -> str | None:
+    """Returns the last number in a text in a canonical form, read as `language` writes numbers, or `None`."""
     if not (numbers := _NUMBER.findall(text)):
         return None
     value = read_number(numbers[-1], language)
@@ -26,27 +27,23 @@ def final_number(text: str, language: str) -> str | None:
 
 
 def accuracy(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
-    """Whether an answer's last number is its reference's."""
-    pairs = (
-        (final_number(output, language), final_number(wanted, language))
-        for output, wanted in zip(outputs, references, strict=True)
-    )
-    return Share.mean_of([found is not None and found == wanted for found, wanted in pairs], "answer:last-number")
+    """Scores the percentage of outputs whose last number equals that of their reference."""
+    found, expected = ([final_number(text, language) for text in texts] for texts in (outputs, references))
+    pairs = zip(found, expected, strict=True)
+    return Share.mean_of([number is not None and number == wanted for number, wanted in pairs], "answer:last-number")
 
 
 def rouge_l(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
-    """The mean F1 (Lin, 2004) over words, or over characters in scripts without spaces, with no stemming."""
-    from rouge_score.rouge_scorer import RougeScorer  # takes a second to import
+    """Scores the mean ROUGE-L F1 (Lin, 2004) without stemming, over words or, in unspaced scripts, characters."""
+    from rouge_score.rouge_scorer import RougeScorer  # It takes a second to import.
 
-    # Its own tokenizer keeps only a to z, and so scores most languages 0.
+    # ROUGE's default tokenizer drops all letters but a to z, so it would score most languages 0.
     tokenizer = SimpleNamespace(tokenize=lambda text: _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold()))
     scorer = RougeScorer(["rougeL"], tokenizer=tokenizer)
-    scores = [
-        scorer.score(wanted, output)["rougeL"].fmeasure for output, wanted in zip(outputs, references, strict=True)
-    ]
+    scores = [scorer.score(*pair)["rougeL"].fmeasure for pair in zip(references, outputs, strict=True)]
     return Score.mean_of(scores, "f1|case:folded|tok:words-or-characters|stem:no")
 
 
 def wrong_language(outputs: Sequence[str], language: str, rivals: Sequence[str]) -> Score:
-    """`rivals` are the languages that an answer is apt to slip into."""
+    """Scores the percentage of outputs not in `language`. `rivals` are the languages they are likely to slip into."""
     return Share.mean_of([not is_in_language(output, language, rivals) for output in outputs], "detector:py3langid")

@@ -1,4 +1,4 @@
-"""A corpus's score, kept as statistics by item so that it has an interval and can be compared in pairs."""
+"""Keeps a corpus score as per-item statistics, so that it has a confidence interval and supports paired tests."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,13 @@ Z_95 = 1.96
 
 @dataclass
 class Score:
-    """From 0 to 100. `aggregate` takes the sum of the rows of `statistics`, of which there is one an item."""
+    """Holds a corpus score from 0 to 100.
+
+    Attributes:
+        statistics: one row of sufficient statistics per item.
+        aggregate: the function that turns the sum of those rows into the score.
+        signature: the metric's settings in one string.
+    """
 
     statistics: np.ndarray
     aggregate: Callable[[np.ndarray], float]
@@ -27,29 +33,33 @@ class Score:
         return float(self.aggregate(self.statistics.sum(0)))
 
     def resampled(self) -> np.ndarray:
-        """The bootstrap (Koehn, 2004). Scores of equally many items draw the same ones."""
+        """Returns the score on each bootstrap resample (Koehn, 2004).
+
+        The seed is fixed, so two scores over the same number of items use the same resamples.
+        """
         generator, count = np.random.default_rng(SEED), len(self.statistics)
         draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-        return np.array([self.aggregate(times @ self.statistics) for times in draws])
+        return np.array([self.aggregate(counts @ self.statistics) for counts in draws])
 
     def interval(self) -> tuple[float, float]:
-        """At 95%."""
+        """Returns the 95% bootstrap confidence interval."""
         low, high = np.percentile(self.resampled(), [2.5, 97.5])
         return float(low), float(high)
 
     def share_ahead_of(self, other: "Score") -> float:
-        """In how many resamples of the same items this score is the higher."""
+        """Returns the fraction of paired bootstrap resamples in which this score is higher than `other`."""
         return float((self.resampled() > other.resampled()).mean())
 
 
 class Share(Score):
-    """Of items that are right or wrong. Wilson's interval, unlike the bootstrap's, has a width at 0 and 100 too."""
+    """Holds the percentage of items that pass a yes-or-no test."""
 
     def interval(self) -> tuple[float, float]:
+        """Returns Wilson's 95% interval, which unlike the bootstrap's does not collapse at 0 and 100."""
         share, weight = self.value / 100, Z_95**2 / len(self.statistics)
-        centre, reach = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-        return 100 * (centre - reach) / (1 + weight), 100 * (centre + reach) / (1 + weight)
+        centre, radius = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+        return 100 * (centre - radius) / (1 + weight), 100 * (centre + radius) / (1 + weight)
 
 
 Metric = Callable[[Sequence[str], Sequence[str], str], Score]
-"""Takes the outputs, their references, and the language of both."""
+"""A metric takes the outputs, their references, and the language of both."""

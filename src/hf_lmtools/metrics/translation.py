@@ -1,4 +1,4 @@
-"""BLEU and chrF, as sacrebleu computes them."""
+"""Computes BLEU, chrF and chrF++ with sacrebleu."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .score import Score
 
 
 def bleu(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
-    """Counts characters in scripts without spaces. The signature says which."""
+    """Scores BLEU over words, or over characters in unspaced scripts. The signature names the tokenizer."""
     tokenizer = "13a" if has_spaces(language) else "zh" if same_language(language, "zh") else "char"
     return _score(BLEU(force=True, tokenize=tokenizer), outputs, references)
 
@@ -25,8 +25,7 @@ def chrf_plus_plus(outputs: Sequence[str], references: Sequence[str], language: 
 
 
 def _score(metric: Metric, outputs: Sequence[str], references: Sequence[str]) -> Score:
-    # The two methods that sacrebleu's own significance tests are built on.
+    # sacrebleu has no public per-sentence statistics. Its own significance tests use these two private methods.
     statistics = np.array(metric._extract_corpus_statistics(outputs, [references]))
-    return Score(
-        statistics, lambda sums: metric._compute_score_from_stats(sums.tolist()).score, str(metric.get_signature())
-    )
+    signature = str(metric.get_signature())
+    return Score(statistics, lambda sums: metric._compute_score_from_stats(sums.tolist()).score, signature)

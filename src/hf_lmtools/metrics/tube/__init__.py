@@ -1,1 +1,4 @@
-"""The likelihood as an `evaluate` module. Its loader copies `tube.py` elsewhere, so that imports by full names."""
+"""Provides the likelihood as an `evaluate` metric.
+
+`evaluate.load` copies `tube.py` into its own cache, so that file must use absolute imports.
+"""
