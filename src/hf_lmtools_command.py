@@ -1,19 +1,19 @@
-"""The `hf-lmtools` command. It stands outside the package, whose import loads torch, so that `--help` is instant."""
+"""The `hf-lmtools` entry point. It lives outside the package so that `--help` does not have to import torch."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 COMMANDS = {
-    "train xbridge": "train a bridge between an LLM and a translator",
-    "train lm": "train a small language model",
-    "generate": "answer or translate texts through a bridge",
-    "eval xbridge": "hold a bridge against the cascade and the bare LLM",
-    "eval likelihood": "compute or bracket the likelihood of texts",
-    "convert": "turn others' checkpoints into ordinary ones",
-    "publish": "upload a model, or the TUBE metric, to the Hub",
-    "demo": "serve a page to try a bridge and the likelihood",
-    "quickstart": "train a bridge, reload it and try it",
+    "train xbridge": "Train a bridge between an LLM and a translator.",
+    "train lm": "Train a small language model.",
+    "generate": "Answer or translate texts with a bridge.",
+    "eval xbridge": "Compare a bridge with the cascade and the bare LLM.",
+    "eval likelihood": "Compute or bound the log-likelihood of texts.",
+    "convert": "Convert a third-party checkpoint so that it needs no remote code.",
+    "publish": "Upload a model or the TUBE metric to the Hub.",
+    "demo": "Serve a web page for trying a bridge and scoring texts.",
+    "quickstart": "Train a bridge, reload it and show its translations.",
 }
 
 
@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="hf-lmtools",
         usage="hf-lmtools COMMAND [options]",
-        description="Bridges LLMs to translators, trains small LMs, and scores them.\n\ncommands:\n"
+        description="Connect LLMs to translators, train small LMs and measure their likelihood.\n\ncommands:\n"
         + "\n".join(f"  {command:<17}{summary}" for command, summary in COMMANDS.items()),
         epilog="Each command has its own --help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.parse_known_args(words or ["--help"])
-    print(f"hf-lmtools: {' '.join(words[:2])!r} is no command. Use one of: {', '.join(COMMANDS)}.", file=sys.stderr)
+    print(f"hf-lmtools: {' '.join(words[:2])!r} is not a command. Use one of: {', '.join(COMMANDS)}.", file=sys.stderr)
     return 2

@@ -1,4 +1,4 @@
-"""`hf-lmtools convert`."""
+"""`hf-lmtools convert`: rewrites a third-party checkpoint so that it needs no remote code."""
 
 import inspect
 
@@ -9,10 +9,10 @@ from ..convert.run import convert_checkpoint
 
 def parser() -> ArgumentParser:
     parser = ArgumentParser(
-        description="Writes a diffusion LM or the authors' XBridge so that it needs no remote code."
+        description="Convert a diffusion LM or the authors' XBridge so that it needs no remote code."
     )
-    parser.add_argument("source", help="a model id or a folder")
-    parser.add_argument("--output_dir", required=True, help="a folder that holds no model yet")
+    parser.add_argument("source", help="Convert this model id or folder.")
+    parser.add_argument("--output_dir", required=True, help="Write to this folder, which must not hold a model yet.")
     parser.add_function_arguments(convert_checkpoint, skip={"source", "output_dir"})
     return parser
 

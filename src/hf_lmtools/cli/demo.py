@@ -1,27 +1,25 @@
-"""`hf-lmtools demo`."""
+"""`hf-lmtools demo`: serves a Gradio page for chatting through a bridge and scoring texts."""
 
 import importlib.util
 from collections.abc import Iterator
 
 from jsonargparse import ArgumentParser, Namespace
 
+from ..models.xbridge.backbones import SUB_CONFIGS
 from ..pipelines.loading import open_bridge
-from .bridges import add_generation_arguments, generation_options
+from .bridges import PIPELINE_FLAGS, add_generation_arguments, generation_options
 from .flags import refuse_unused
 from .loading import add_backbone_arguments, add_loading_arguments, chosen_device, load_bridge, load_scorer
 
-FOR_A_BRIDGE = (
-    *("llm", "translator", "encoder", "check_weights", "system_prompt", "max_new_tokens", "num_beams", "generation"),
-    *("decoder", "repair", "glossary", "batch_size"),
-)
+BRIDGE_FLAGS = (*SUB_CONFIGS, *PIPELINE_FLAGS, "check_weights", "generation", "decoder")
 
 
 def parser() -> ArgumentParser:
-    parser = ArgumentParser(description="Serves a page to chat through a bridge, and to see a text's likelihood.")
-    parser.add_argument("--model", type=str | None, help="the bridge: a folder or a model id")
-    parser.add_argument("--lm", type=str | None, help="a causal or diffusion LM to score with; by default the bridge's")
-    parser.add_argument("--host", default="127.0.0.1", help="any other lets all who reach it use the models")
-    parser.add_argument("--port", type=int | None, help="by default the first free one from 7860")
+    parser = ArgumentParser(description="Serve a web page to chat through a bridge and to see a text's likelihood.")
+    parser.add_argument("--model", type=str | None, help="Chat through the bridge with this model id or folder.")
+    parser.add_argument("--lm", type=str | None, help="Score with this causal or diffusion LM, not the bridge's LLM.")
+    parser.add_argument("--host", default="127.0.0.1", help="Listen here. Anyone who can reach it can use the models.")
+    parser.add_argument("--port", type=int | None, help="Listen on this port instead of the first free one from 7860.")
     add_backbone_arguments(parser)
     add_loading_arguments(parser)
     add_generation_arguments(parser)
@@ -31,7 +29,7 @@ def parser() -> ArgumentParser:
 def run(args: Namespace) -> Iterator[str]:
     if not (args.model or args.lm):
         raise ValueError("Pass a bridge as --model, a language model as --lm, or both.")
-    refuse_unused(args, dict.fromkeys(FOR_A_BRIDGE, not args.model and "it is for a bridge, and there is no --model"))
+    refuse_unused(args, dict.fromkeys(BRIDGE_FLAGS, not args.model and "it is for a bridge, and there is no --model"))
     if importlib.util.find_spec("gradio") is None:
         raise ValueError("The demo needs Gradio. Install the extra hf-lmtools[demo].")
     from ..demo.page import build_page, serve

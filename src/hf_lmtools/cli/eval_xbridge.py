@@ -1,4 +1,4 @@
-"""`hf-lmtools eval xbridge`."""
+"""`hf-lmtools eval xbridge`: scores a bridge on a test set, next to the cascade and the bare LLM."""
 
 import dataclasses
 import json
@@ -15,21 +15,23 @@ from .outputs import check_plot, drawing
 
 
 def parser() -> ArgumentParser:
-    parser = ArgumentParser(description="Scores a bridge by language, beside the cascade and the bare LLM.")
-    parser.add_argument("--model", type=str, required=True, help="the bridge: a folder or a model id")
-    parser.add_argument("--task", choices=list(BENCHMARKS), default="translation")
-    parser.add_argument("--data", type=str, required=True, help="a folder as FLORES, MGSM or XL-Sum, or parallel text")
+    parser = ArgumentParser(description="Score a bridge per language, next to the cascade and the bare LLM.")
+    parser.add_argument("--model", type=str, required=True, help="Score the bridge with this model id or folder.")
+    parser.add_argument("--task", choices=list(BENCHMARKS), default="translation", help="Choose the kind of test set.")
+    parser.add_argument("--data", type=str, required=True, help="Read parallel text, or FLORES, MGSM or XL-Sum files.")
     parser.add_argument(
-        "--languages", nargs="+", type=str, default=[], help="by default all in the data; de:fr is one direction"
+        "--languages", nargs="+", type=str, default=[], help="Score only these languages, or directions such as de:fr."
     )
-    parser.add_argument("--systems", nargs="+", type=str, default=list(SYSTEMS), help="bridge, and routes to force")
-    parser.add_argument("--max_rows", type=int | None, help="scores only the first rows of each language")
+    parser.add_argument(
+        "--systems", nargs="+", type=str, default=list(SYSTEMS), help="Score these routes. `bridge` is its own choice."
+    )
+    parser.add_argument("--max_rows", type=int | None, help="Score only this many rows per language.")
     add_backbone_arguments(parser)
     add_loading_arguments(parser)
     add_generation_arguments(parser)
-    parser.add_argument("--plot", type=str | None, help="a PNG, SVG or PDF file to draw the main score in")
-    parser.add_argument("--json", action="store_true", help="prints the results as JSON")
-    parser.add_argument("--outputs", action="store_true", help="adds every answer to the JSON")
+    parser.add_argument("--plot", type=str | None, help="Plot the main score in this PNG, SVG or PDF file.")
+    parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
+    parser.add_argument("--outputs", action="store_true", help="Print JSON that also includes every answer.")
     return parser
 
 
@@ -39,13 +41,10 @@ def run(args: Namespace) -> str:
     if args.max_rows is not None and args.max_rows < 1:
         raise ValueError(f"--max_rows is {args.max_rows}; it must be at least 1.")
     config, processor = open_bridge(args.model, args.revision)
-    suites = [
-        suite.first(args.max_rows) for suite in read_suites(config, processor, args.task, args.data, args.languages)
-    ]
-    model = load_bridge(args, processor).model
-    results = evaluate_bridge(
-        model, processor, suites, args.task, args.systems, progress=True, **generation_options(args)
-    )
+    suites = read_suites(config, processor, args.task, args.data, args.languages)
+    suites = [suite.first(args.max_rows) for suite in suites]
+    model, options = load_bridge(args, processor).model, generation_options(args)
+    results = evaluate_bridge(model, processor, suites, args.task, args.systems, progress=True, **options)
     if not results:
         raise ValueError(f"This bridge offers none of {args.systems} for these languages. Pass other --systems.")
     if args.plot:

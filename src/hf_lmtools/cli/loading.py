@@ -1,4 +1,4 @@
-"""The flags that say where a command's models come from, and how they are held."""
+"""The flags that choose a model's revision, dtype, device and backbones, and the functions that load it."""
 
 import importlib.util
 from typing import Any
@@ -15,24 +15,26 @@ from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..pipelines.xbridge import XBridgePipeline
 
-SPREAD = "auto"
+AUTO_DEVICE_MAP = "auto"
 
 
 def add_loading_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--revision", help="a branch, tag or commit of --model on the Hub")
-    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="the type of the weights in memory")
-    parser.add_argument("--device", help="cpu, cuda:1, mps and so on, or auto to spread the LLM; by default the GPU")
-    parser.add_argument("--quantization", choices=["4bit", "8bit"], help="quantises the LLM with bitsandbytes")
+    parser.add_argument("--revision", help="Load this branch, tag or commit of --model from the Hub.")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="Load the weights in this dtype.")
+    parser.add_argument("--device", help="Run on cpu, cuda:1 or the like, not the default GPU. `auto` spreads the LLM.")
+    parser.add_argument("--quantization", choices=["4bit", "8bit"], help="Quantise the LLM with bitsandbytes.")
 
 
 def add_backbone_arguments(parser: ArgumentParser) -> None:
     for role in SUB_CONFIGS:
-        parser.add_argument(f"--{role}", help=f"the id or folder of the bridge's {role}, if it has moved")
-    parser.add_argument("--check_weights", type=bool, default=True, help="false takes backbones with other weights")
+        parser.add_argument(
+            f"--{role}", help=f"Load the bridge's {role} from this model id or folder, if it has moved."
+        )
+    parser.add_argument("--check_weights", type=bool, default=True, help="Reject backbones whose weights have changed.")
 
 
 def chosen_device(args: Namespace) -> torch.device:
-    if args.device in (None, SPREAD):
+    if args.device in (None, AUTO_DEVICE_MAP):
         return default_device()
     try:
         return torch.empty(0, device=f"cuda:{args.device}" if args.device.isdecimal() else args.device).device
@@ -41,7 +43,7 @@ def chosen_device(args: Namespace) -> torch.device:
 
 
 def load_bridge(args: Namespace, processor: XBridgeProcessor) -> XBridgePipeline:
-    """Loads the model first, since `pipeline` would answer an error by trying again in fp32."""
+    """Returns the pipeline. The model is loaded first, because `pipeline` would retry a failed load in fp32."""
     device, options = chosen_device(args), {role: args[role] for role in SUB_CONFIGS}
     options |= {"dtype": args.dtype, "revision": args.revision or "main", "check_weights": args.check_weights}
     model = XBridgeForConditionalGeneration.from_pretrained(args.model, **options, **_placement(args, device))
@@ -52,18 +54,19 @@ def load_bridge(args: Namespace, processor: XBridgeProcessor) -> XBridgePipeline
 def load_scorer(
     args: Namespace, name: str, device: torch.device, tokenizer: str | None = None, stated: Stated = UNSTATED
 ) -> tuple[Any, Any]:
-    """Returns a language model and its tokenizer. `--revision` is that of `--model`, or of the only model."""
+    """Returns a language model and its tokenizer. `--revision` applies to `--model`, or to `--lm` if it is alone."""
     revision = args.revision if args.model in (name, None) else None
     source, given = at_revision(name, revision), tokenizer and load_tokenizer(tokenizer)
     model = load_model(source, device, stated, given, args.dtype, **_placement(args, device))
     loaded = load_tokenizer(given, model)
-    for part in (model, loaded)[: 1 if given else 2] if revision else ():  # A signature should not hold a cache's path.
-        part.name_or_path = f"{name}@{revision}"
+    if revision:  # The result's signature should name the revision, not a path in the Hub cache.
+        for part in [model] if given else [model, loaded]:
+            part.name_or_path = f"{name}@{revision}"
     return model, loaded
 
 
 def _placement(args: Namespace, device: torch.device) -> dict[str, Any]:
-    options: dict[str, Any] = {"device_map": SPREAD} if args.device == SPREAD else {}
+    options: dict[str, Any] = {"device_map": AUTO_DEVICE_MAP} if args.device == AUTO_DEVICE_MAP else {}
     if args.quantization is None:
         return options
     if importlib.util.find_spec("bitsandbytes") is None:

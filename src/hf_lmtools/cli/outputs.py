@@ -1,12 +1,14 @@
-"""Where commands put their results. A place that will not do is refused before the work starts."""
+"""Writes the results of commands. An output path is checked before the work starts, and again before it is written."""
 
 import importlib.util
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from huggingface_hub import cached_assets_path, constants
@@ -14,6 +16,11 @@ from huggingface_hub import cached_assets_path, constants
 from ..storage.atomic import replaced
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def as_json(value: Any) -> str:
+    """Returns strict JSON. NaN (an empty cell) and infinity (an open bound) become null, and dates become strings."""
+    return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), ensure_ascii=False)
 
 
 def check_output_file(name: str, overwrite: bool) -> None:
@@ -33,7 +40,7 @@ def write_output_file(name: str, text: str, overwrite: bool) -> None:
 
 
 def check_plot(name: str) -> None:
-    """A plot replaces only an earlier plot of ours that nobody has changed since."""
+    """Raises unless a plot can be saved as `name`. It may replace only an unedited plot that a command drew."""
     if Path(name).suffix.lower() not in PLOT_SUFFIXES:
         raise ValueError(f"Cannot draw in {name}. Name a file that ends in one of {PLOT_SUFFIXES}.")
     check_output_file(name, overwrite=True)
@@ -45,7 +52,7 @@ def check_plot(name: str) -> None:
 
 @contextmanager
 def drawing(name: str) -> Iterator[Path]:
-    """Yields a path to draw in, whose picture then becomes the file `name` in one step."""
+    """Yields a temporary path to save a plot to, and then moves that plot to `name` atomically."""
     with tempfile.TemporaryDirectory() as folder, replaced(Path(name)) as partial:
         yield (drawn := Path(folder, Path(name).name))
         shutil.copyfile(drawn, partial)
@@ -54,6 +61,6 @@ def drawing(name: str) -> Iterator[Path]:
 
 
 def _receipt(plot: Path) -> Path:
-    """An empty file in the cache that is named after a plot's content, and exists if a command drew that plot."""
+    """Returns the path of a marker file in the cache, which exists if a command drew a plot with this content."""
     folder = cached_assets_path("hf_lmtools", "plots", assets_dir=constants.HF_ASSETS_CACHE)
     return folder / xxhash.xxh3_128_hexdigest(plot.read_bytes())

@@ -1,4 +1,4 @@
-"""`hf-lmtools publish`."""
+"""`hf-lmtools publish`: uploads a saved model or the TUBE metric to the Hub."""
 
 import json
 
@@ -16,22 +16,22 @@ MODEL_OPTIONS = ("results", "license", "tags", "bundle_local")
 
 
 def parser() -> ArgumentParser:
-    parser = ArgumentParser(description="Uploads a model with its card, after loading it again, or the TUBE metric.")
+    parser = ArgumentParser(description="Check a saved model and upload it with a model card, or upload the metric.")
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--model", type=str, help="the folder of a bridge or a small model")
-    what.add_argument("--metric", choices=METRICS, help="the metric to upload as a Space")
-    parser.add_argument("--repo_id", type=str, required=True, help="where on the Hub, as owner/name")
-    parser.add_argument("--dry-run", "--dry_run", action="store_true", help="shows the files and the card, and stops")
-    parser.add_argument("--private", action="store_true", help="makes a new repository private")
-    parser.add_argument("--revision", type=str, help="the branch to commit to")
-    parser.add_argument("--commit_message", type=str)
-    parser.add_argument("--results", nargs="+", type=str, help="what `eval` prints with --json, named after test sets")
-    parser.add_argument("--license", type=str, help="a Hub licence id; by default, what a bridge's backbones impose")
-    parser.add_argument("--tags", nargs="+", type=str, help="further tags for the card")
-    parser.add_argument("--bundle_local", action="store_true", help="uploads backbones that exist only on this disk")
+    what.add_argument("--model", type=str, help="Upload the bridge or small model in this folder.")
+    what.add_argument("--metric", choices=METRICS, help="Upload this metric as a Space.")
+    parser.add_argument("--repo_id", type=str, required=True, help="Upload to this repository, as owner/name.")
+    parser.add_argument("--dry-run", "--dry_run", action="store_true", help="Only show the files and the card.")
+    parser.add_argument("--private", action="store_true", help="Create the repository as a private one.")
+    parser.add_argument("--revision", type=str, help="Commit to this branch, which is created if needed.")
+    parser.add_argument("--commit_message", type=str, help="Use this message for the commit.")
+    parser.add_argument("--results", nargs="+", type=str, help="Add these files of `eval --json` output to the card.")
+    parser.add_argument("--license", type=str, help="Set a Hub licence id. A bridge defaults to its backbones'.")
+    parser.add_argument("--tags", nargs="+", type=str, help="Add these tags to the card.")
+    parser.add_argument("--bundle_local", action="store_true", help="Also upload backbones that are not on the Hub.")
     for role in SUB_CONFIGS:
-        parser.add_argument(f"--{role}", type=str, help=f"the Hub id of a bridge's {role}, in place of a local copy")
-    parser.add_argument("--json", action="store_true", help="prints the result as JSON")
+        parser.add_argument(f"--{role}", type=str, help=f"Refer to the bridge's local {role} by this Hub id.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     return parser
 
 

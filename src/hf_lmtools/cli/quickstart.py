@@ -1,4 +1,4 @@
-"""`hf-lmtools quickstart`: trains a bridge, loads it again, and holds it against plain translation."""
+"""`hf-lmtools quickstart`: trains a bridge, reloads it, and compares it with the translator alone."""
 
 import json
 from importlib.resources import as_file, files
@@ -18,12 +18,12 @@ SHOWN_SENTENCES = 3
 
 def parser() -> ArgumentParser:
     parser = train_xbridge.parser()
-    parser.description = "Trains a bridge, loads it again, and holds it against plain translation."
+    parser.description = "Train a bridge, reload it, and compare it with the translator alone."
     return parser
 
 
 def run(args: Namespace) -> str:
-    logging.set_verbosity_error()  # reading with half of Flan-T5 draws a report on the unused half
+    logging.set_verbosity_error()  # Loading only Flan-T5's encoder would log a report on its unused decoder.
     recipe = train_xbridge.recipe_from(args)
     held_out = _held_out_text(recipe, train_bridge(recipe).validation)
     model, processor = AutoModel.from_pretrained(recipe.output_dir), AutoProcessor.from_pretrained(recipe.output_dir)
@@ -46,7 +46,11 @@ def run(args: Namespace) -> str:
 
 
 def _held_out_text(recipe: Recipe, validation: Corpus) -> Corpus:
-    """Without data, the validation references are the translator's own output, and would flatter it."""
+    """Returns the sentences to score.
+
+    A run without data validates on the translator's own output, which would favour the translator in the comparison.
+    The sentences that ship with the package are used instead.
+    """
     if recipe.data is None and recipe.validation_data is None:
         with as_file(files("hf_lmtools.data") / "everyday_sentences.tsv") as path:
             everyday = read_corpus(path, list(validation.sources))

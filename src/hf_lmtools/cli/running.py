@@ -1,4 +1,4 @@
-"""Runs one command: results to stdout, progress to stderr, and a mistake as one line."""
+"""Runs one command. Results go to stdout, progress goes to stderr, and an error is reported in one line."""
 
 import contextlib
 import gc
@@ -20,15 +20,15 @@ MAX_MESSAGE = 800
 
 
 def run_command(name: str, arguments: Sequence[str]) -> int:
-    """The command `eval xbridge` is the module `eval_xbridge`, with its `parser` and its `run`."""
-    transformers.logging.disable_progress_bar()  # a bar for every file loaded or saved
+    """Runs a command and returns its exit status. The command `eval xbridge` is the module `eval_xbridge`."""
+    transformers.logging.disable_progress_bar()  # It would draw one for every file that is loaded or saved.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("hf_lmtools").setLevel(logging.INFO)
     command = importlib.import_module(f".{name.replace(' ', '_')}", __package__)
     parser = command.parser()
     parser.prog, parser.exit_on_error = f"hf-lmtools {name}", False
-    parser.add_argument("--debug", action="store_true", help="shows the traceback behind an error")
-    results, args = sys.stdout.buffer, Namespace()  # Results are in UTF-8 like the input, whatever the locale.
+    parser.add_argument("--debug", action="store_true", help="Show the traceback of an error.")
+    results, args = sys.stdout.buffer, Namespace()  # Writing bytes keeps results in UTF-8 in any locale.
     try:
         args = flags.parse(parser, arguments)
         with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress, and stdout is for results.

@@ -1,4 +1,4 @@
-"""`hf-lmtools train lm`."""
+"""`hf-lmtools train lm`: trains a small language model from a recipe."""
 
 import json
 
@@ -14,10 +14,10 @@ PERPLEXITY_NAMES = {"causal": "perplexity", "masked": "masked perplexity", "bloc
 
 
 def parser() -> ArgumentParser:
-    parser = ArgumentParser(description="Trains a small language model. Flags override the YAML.")
+    parser = ArgumentParser(description="Train a small language model. Flags override the YAML recipe.")
     add_config_argument(parser, "lm")
     parser.add_class_arguments(LMRecipe)
-    parser.add_argument("--json", action="store_true", help="prints the result as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     return parser
 
 
@@ -29,9 +29,5 @@ def run(args: Namespace) -> str:
         return ""
     if args.json:
         return json.dumps({"output_dir": args.output_dir, "validation": scores})
-    saved = f"Saved the model in {args.output_dir}"
-    if not scores:
-        return saved
-    return (
-        f"Validation: loss {scores['loss']:.3f}, {PERPLEXITY_NAMES[args.objective]} {scores['perplexity']:.1f}\n{saved}"
-    )
+    saved, label = f"Saved the model in {args.output_dir}", PERPLEXITY_NAMES[args.objective]
+    return f"Validation: loss {scores['loss']:.3f}, {label} {scores['perplexity']:.1f}\n{saved}" if scores else saved

@@ -1,4 +1,4 @@
-"""`hf-lmtools train xbridge`."""
+"""`hf-lmtools train xbridge`: trains a bridge from a recipe."""
 
 import json
 
@@ -12,12 +12,12 @@ from .recipes import add_config_argument, recipe_options
 
 
 def parser() -> ArgumentParser:
-    parser = ArgumentParser(description="Trains a bridge. Flags override the YAML.")
+    parser = ArgumentParser(description="Train a bridge. Flags override the YAML recipe.")
     add_config_argument(parser, "xbridge")
-    parser.add_argument("--languages", nargs="+", type=str, default=[], help="to train on, besides English: de fr")
-    parser.add_argument("--unseen_languages", nargs="+", type=str, default=[], help="get a route but no training")
+    parser.add_argument("--languages", nargs="+", type=str, default=[], help="Train on these and English, e.g. de fr.")
+    parser.add_argument("--unseen_languages", nargs="+", type=str, default=[], help="Route these without training.")
     parser.add_class_arguments(Recipe, skip={"languages", "unseen_languages"})
-    parser.add_argument("--json", action="store_true", help="prints the result as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     return parser
 
 

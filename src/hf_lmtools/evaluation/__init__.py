@@ -1,1 +1,1 @@
-"""Holds a bridge against the cascade and the bare LLM."""
+"""Evaluates a bridge on test sets, next to the cascade and the bare LLM."""

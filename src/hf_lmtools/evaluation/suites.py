@@ -1,7 +1,7 @@
-"""Test sets, in the layouts that they are published in."""
+"""Reads translation, maths and summary test sets, in the layouts that FLORES, MGSM and XL-Sum are published in."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -36,29 +36,45 @@ NAME_FILLERS = {"mgsm", "xlsum", "test", "val", "valid", "validation", "dev", "d
 
 @dataclass
 class Suite:
-    """Requests in one language, and their references in each language that they are to be answered in."""
+    """A test set in one source language, with references in each language that it is to be answered in.
+
+    Args:
+        source: the language of the texts, such as `"de"`.
+        texts: the texts to translate or answer.
+        references: for each target language, one reference per text.
+    """
 
     source: str
     texts: list[str]
     references: dict[str, list[str]] = field(default_factory=dict)
 
     def first(self, count: int | None) -> "Suite":
+        """Takes the start of the test set, for a quicker evaluation.
+
+        Args:
+            count: how many texts to keep. `None` keeps all of them.
+
+        Returns:
+            A new suite with those texts and their references.
+        """
         return Suite(self.source, self.texts[:count], {tag: texts[:count] for tag, texts in self.references.items()})
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """Describes how one kind of test set is read, prompted and scored."""
+
     metrics: dict[str, Metric]
-    """The first is the main one."""
+    """The metrics by name. The first is the main one."""
     read: Callable[[Path, Sequence[str]], list[Suite]]
-    languages: Callable[[Path], list[str]]
+    languages: Callable[[Path], Iterable[str]]
     task: str = "answer"
     instruction: str | None = None
     """The system prompt for a bridge that has none of its own."""
 
 
 def read_translations(data: Path, languages: Sequence[str]) -> list[Suite]:
-    """`de` stands for both directions with English, and `de:fr` for that one."""
+    """Reads parallel text. In `languages`, `de` means both directions with English, and `de:fr` one direction."""
     pairs = []
     for entry in languages:
         source, _, target = map(_tag, entry.partition(":"))
@@ -74,14 +90,14 @@ def read_translations(data: Path, languages: Sequence[str]) -> list[Suite]:
 
 
 def read_maths(data: Path, languages: Sequence[str]) -> list[Suite]:
-    """Questions with numbers in English notation: in two columns with no header, as MGSM has them, or in a table."""
+    """Reads questions with numeric answers in English notation, from a table or from MGSM's two headerless columns."""
     suites = []
     for language, path in _files(data, languages).items():
         questions, numbers = [], []
         for place, cells in _problems(path):
             if len(cells) != 2:
                 raise ValueError(f"{path}, {place}: expected a question, a tab and a number, with no header.")
-            if len(cells[0]) < MIN_QUESTION_LETTERS and cells[0].isalpha():  # A spreadsheet's total looks like this.
+            if len(cells[0]) < MIN_QUESTION_LETTERS and cells[0].isalpha():  # This catches a "Total" row.
                 raise ValueError(f"{path}, {place}: {cells[0]!r} is not a question. Remove the row.")
             if regex.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cells[1]):
                 readings = f"{cells[1].replace('.', '')} or {cells[1]}0"
@@ -96,7 +112,7 @@ def read_maths(data: Path, languages: Sequence[str]) -> list[Suite]:
 
 
 def _problems(path: Path) -> list[tuple[str, list[str]]]:
-    """Each problem's place in the file, with its question and its answer."""
+    """Returns each problem's position in the file, for error messages, and its question and answer cells."""
 
     def is_question(column: str) -> bool:
         return column_key(column) in QUESTION_COLUMNS
@@ -115,7 +131,7 @@ def _problems(path: Path) -> list[tuple[str, list[str]]]:
 
 
 def _reference_number(cell: str) -> str | None:
-    """Reads a cell that is one number and nothing else, so that a spreadsheet's `#DIV/0!` is not taken for 0."""
+    """Returns the number if the cell holds nothing else, so that a spreadsheet's `#DIV/0!` is not read as 0."""
     cell = regex.sub(r"\p{Sc}", "", cell.rpartition("####")[2]).strip()  # GSM8K puts its number after that mark.
     if regex.fullmatch(r"-?\d([.,]\d+)?[eE][-+]?\d{1,2}", cell):
         return format(Decimal(cell.replace(",", ".")).normalize(), "f")
@@ -124,7 +140,7 @@ def _reference_number(cell: str) -> str | None:
 
 
 def read_summaries(data: Path, languages: Sequence[str]) -> list[Suite]:
-    """Tables of `text` and `summary`, as XL-Sum's are, or of any other shape that task data may have."""
+    """Reads tables with `text` and `summary` columns, as in XL-Sum, or in any other layout that task data may have."""
     suites = []
     for language, path in _files(data, languages).items():
         rows = read_task_rows(path)
@@ -135,7 +151,7 @@ def read_summaries(data: Path, languages: Sequence[str]) -> list[Suite]:
 
 
 def _files_by_name(data: Path) -> dict[str, Path]:
-    """Knows `mgsm_de.tsv`, `german_test.jsonl` and `chinese_simplified.jsonl`."""
+    """Returns the files by language, which is read from names such as `mgsm_de.tsv` or `chinese_simplified.jsonl`."""
     files: dict[str, Path] = {}
     for path in sorted(data.iterdir()) if data.is_dir() else [data]:
         words = [word for word in re.split(r"[_. ]", uncompressed(path).stem) if word.lower() not in NAME_FILLERS]
@@ -164,19 +180,15 @@ def _check_found(languages: Sequence[str], found: dict, data: Path) -> None:
         raise ValueError(f"{data} has nothing in {', '.join(missing)}. Add that, or leave it out of the languages.")
 
 
-def _file_languages(data: Path) -> list[str]:
-    return list(_files_by_name(data))
-
-
 BENCHMARKS = {
     "translation": Benchmark({"BLEU": bleu, "chrF++": chrf_plus_plus}, read_translations, languages_in, "translate"),
     "maths": Benchmark(
         {"accuracy": accuracy},
         read_maths,
-        _file_languages,
+        _files_by_name,
         instruction="Solve the problem step by step, and end with the answer as a number.",
     ),
     "summary": Benchmark(
-        {"ROUGE-L": rouge_l}, read_summaries, _file_languages, instruction="Summarise the text in one or two sentences."
+        {"ROUGE-L": rouge_l}, read_summaries, _files_by_name, instruction="Summarise the text in one or two sentences."
     ),
 }

@@ -1,7 +1,7 @@
-"""Runs test sets through the chosen routes and through each route alone, and scores them."""
+"""Scores a bridge on test sets, both with the routes that training chose and with each route forced."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,16 +26,17 @@ WRONG_LANGUAGE = "wrong language"
 
 @dataclass
 class Figure:
+    """A score with its 95% interval over the test items, and the signature of the metric's settings."""
+
     value: float
     low: float
     high: float
-    """The ends of a 95% interval over the test items."""
     signature: str
 
 
 @dataclass
 class Result:
-    """One system on one pair of languages. The system `bridge` takes the routes that training chose."""
+    """The scores of one system on one language pair. The system `bridge` takes the routes that training chose."""
 
     source: str
     target: str
@@ -57,17 +58,33 @@ def benchmark_named(name: str) -> Benchmark:
 def read_suites(
     config: XBridgeConfig, processor: XBridgeProcessor, task: str, data: str | Path, languages: Sequence[str] = ()
 ) -> list[Suite]:
-    """Reads and checks a test set. By default it takes each language there that the bridge has."""
+    """Reads a test set, and checks that the bridge supports its languages. No model weights are needed.
+
+    Args:
+        config: the bridge's config.
+        processor: the bridge's processor.
+        task: `"translation"` for parallel text such as FLORES, `"maths"` for questions with numeric answers such as
+            MGSM, or `"summary"` for tables of `text` and `summary` such as XL-Sum.
+        data: a file, a folder with one file per language, or the common prefix of aligned text files.
+        languages: the languages to read. For translation, `"de"` means both directions with English and `"de:fr"`
+            means one direction. The default is every language in the data that the bridge can read.
+
+    Returns:
+        One `Suite` per source language, to pass to `evaluate_bridge`.
+
+    Raises:
+        ValueError: if the data is malformed, or if the data or the bridge lacks a requested language.
+    """
     benchmark, router = benchmark_named(task), Router(config, processor, "translate")
     if not languages:
         found = benchmark.languages(Path(data))
         languages = [tag for tag in found if is_english(tag) or router.can_take("input", "mappings", tag)]
         if left_out := [tag for tag in found if tag not in languages]:
-            logger.info("Leaving out what the translator does not have: %s", ", ".join(left_out))
+            logger.info("Skipping the languages that the translator does not support: %s", ", ".join(left_out))
     if not (suites := benchmark.read(Path(data), languages)):
         raise ValueError(f"{data} has no test set in a language of this bridge. Check the path, or name the languages.")
     for suite in suites:
-        _ways(Router(config, processor, benchmark.task), suite)
+        _plans(Router(config, processor, benchmark.task), suite)  # This raises for an unsupported language.
     return suites
 
 
@@ -80,53 +97,69 @@ def evaluate_bridge(
     metrics: dict[str, Metric] | None = None,
     **options: Any,
 ) -> list[Result]:
-    """Scores each system on each language pair. A route that the backbones do not offer is left out.
+    """Scores a bridge on each language pair, next to baselines such as the cascade and the bare LLM.
+
+    A system is skipped if the backbones do not offer its route.
 
     Args:
-        task: `"translation"`, `"maths"` or `"summary"`.
-        systems: `"bridge"`, or any value of the pipeline's `route`.
-        metrics: in place of the task's own.
-        options: for the pipeline, the same for every system.
+        model: the bridge.
+        processor: the bridge's processor.
+        suites: the test sets, from `read_suites` or built by hand.
+        task: `"translation"` (BLEU and chrF++), `"maths"` (accuracy) or `"summary"` (ROUGE-L).
+        systems: `"bridge"` for the routes that training chose, and any values of the pipeline's `route` to force.
+        metrics: functions `(outputs, references, language) -> Score` by name, to use instead of the task's metrics.
+        **options: pipeline options such as `max_new_tokens`, which apply to every system.
+
+    Returns:
+        One result per language pair and system, with the trained languages first. Each has the fields `source`,
+        `target`, `trained`, `system`, `route`, `items`, `truncated`, `outputs` and `scores`. A score has a `value`, the
+        ends `low` and `high` of its 95% interval, and a `signature`.
+
+    Example:
+        ```python
+        from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor, evaluate_bridge, read_suites
+
+        backbones = {"translator": "facebook/nllb-200-distilled-600M", "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+        model = XBridgeForConditionalGeneration.from_backbones(**backbones)
+        processor = XBridgeProcessor.from_backbones(**backbones)
+        (suite,) = read_suites(model.config, processor, "translation", "corpus/train", ["de:en"])
+        results = evaluate_bridge(model, processor, [suite.first(2)], systems=["cascade", "direct"], max_new_tokens=32)
+        for result in results:
+            print(result.system, result.scores["chrF++"].value)
+        ```
     """
     benchmark, results = benchmark_named(task), []
+    metrics = metrics or benchmark.metrics
     options = {"system_prompt": None if processor.instruction else benchmark.instruction, **options}
-    routers = {
-        name: Router(model.config, processor, benchmark.task, None if name == CHOSEN else name) for name in systems
-    }
+    routes = {system: None if system == CHOSEN else system for system in systems}
+    routers = {system: Router(model.config, processor, benchmark.task, route) for system, route in routes.items()}
     for suite in suites:
-        answered: dict[RoutePlan, ScoredAnswers] = {}  # the chosen routes are often one of the others
+        answered: dict[RoutePlan, ScoredAnswers] = {}  # The chosen route is often also a forced one, and runs once.
         for system, router in routers.items():
             try:
-                ways = _ways(router, suite)
+                plans = _plans(router, suite)
             except ValueError as error:
-                logger.info("Leaving out %s from %s. %s", system, suite.source, error)
+                logger.info("Skipping the system %s for %s. %s", system, suite.source, error)
                 continue
-            if new := [way for way in ways if way not in answered]:
-                logger.info("Answering %s by %s", suite.source, system)
-                right = [References(way.target, suite.references[way.target]) for way in new]
-                chosen = {
-                    "src_lang": suite.source,
-                    "task": benchmark.task,
-                    "route": None if system == CHOSEN else system,
-                }
-                scored = generate_and_score(
-                    model, processor, suite.texts, right, metrics or benchmark.metrics, **chosen, **options
-                )
+            if new := [plan for plan in plans if plan not in answered]:
+                logger.info("Answering %s with the system %s", suite.source, system)
+                references = [References(plan.target, suite.references[plan.target]) for plan in new]
+                routing = {"src_lang": suite.source, "task": benchmark.task, "route": routes[system]}
+                scored = generate_and_score(model, processor, suite.texts, references, metrics, **routing, **options)
                 answered |= dict(zip(new, scored, strict=True))
-            for way in ways:
-                (outputs, _, cut), scores = answered[way], dict(_figures(answered[way], way))
-                trained = all(is_english(tag) or match_code(tag, tuple(model.config.languages)) for tag in way[:2])
-                results.append(Result(*way[:2], trained, system, way.name, len(outputs), cut, scores, outputs))
+            results += [_result(system, plan, answered[plan], model.config) for plan in plans]
     pairs = list(dict.fromkeys((result.source, result.target) for result in results))
     return sorted(results, key=lambda result: (not result.trained, pairs.index((result.source, result.target))))
 
 
-def _ways(router: Router, suite: Suite) -> list[RoutePlan]:
+def _plans(router: Router, suite: Suite) -> list[RoutePlan]:
     return [router.way(suite.source, target) for target in suite.references]
 
 
-def _figures(answers: ScoredAnswers, way: RoutePlan) -> Iterator[tuple[str, Figure]]:
-    scores, outputs = dict(answers.scores), answers.outputs
-    if is_detectable(way.target):
-        scores[WRONG_LANGUAGE] = wrong_language(outputs, way.target, [way.source, ENGLISH])
-    return ((name, Figure(score.value, *score.interval(), score.signature)) for name, score in scores.items())
+def _result(system: str, plan: RoutePlan, answers: ScoredAnswers, config: XBridgeConfig) -> Result:
+    pair, scores, outputs = (plan.source, plan.target), dict(answers.scores), answers.outputs
+    if is_detectable(plan.target):
+        scores[WRONG_LANGUAGE] = wrong_language(outputs, plan.target, [plan.source, ENGLISH])
+    figures = {name: Figure(score.value, *score.interval(), score.signature) for name, score in scores.items()}
+    trained = all(is_english(tag) or match_code(tag, tuple(config.languages)) for tag in pair)
+    return Result(*pair, trained, system, plan.name, len(outputs), answers.truncated, figures, outputs)
