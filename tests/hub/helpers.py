@@ -1,3 +1,6 @@
+import tarfile
+from pathlib import Path
+
 import torch
 
 from hf_lmtools import LMToolsForSequenceClassification, XBridgeForConditionalGeneration, XBridgeProcessor
@@ -25,6 +28,13 @@ def hosted_bridge(backbones):
     model = XBridgeForConditionalGeneration.from_backbones(**HOSTED, dtype=torch.float32, languages=["de", "fra_Latn"])
     model.load_state_dict(backbones.bridge()[0].state_dict())
     return model, XBridgeProcessor.from_backbones(**HOSTED)
+
+
+def first_release_code(family):
+    """Returns the Python files that the first release put into an `xbridge` or `lmtools` checkpoint, by name."""
+    with tarfile.open(Path(__file__).with_name("first_release_code.tar.xz")) as archive:
+        members = [member for member in archive if member.name.startswith(family)]
+        return {Path(member.name).name: archive.extractfile(member).read() for member in members}
 
 
 def every_model(backbones):

@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoProcessor
 
 from hf_lmtools import LMTrainer, LMTrainingArguments, log_likelihood, publish, train_lm
 from hf_lmtools.hub import saved_models
-from hf_lmtools.hub.licences import Credit, licence_under
+from hf_lmtools.hub.licences import Credit, choose_licence
 from hf_lmtools.models.xbridge import backbones as backbones_module
 from hf_lmtools_command import main
 from tests.hub.helpers import hosted_bridge
@@ -117,7 +117,7 @@ def test_a_local_backbone_is_refused_or_bundled(hub, backbones, tmp_path):
     ],
 )
 def test_the_strictest_licence_holds(licences, wanted, earlier, expected):
-    assert licence_under([Credit("llm", "llama", None, each) for each in licences], wanted, earlier) == expected
+    assert choose_licence([Credit("llm", "llama", None, each) for each in licences], wanted, earlier) == expected
 
 
 def test_users_text_stays_text_in_a_card(hub, backbones):
@@ -126,7 +126,7 @@ def test_users_text_stays_text_in_a_card(hub, backbones):
     model.push_to_hub("text", processor=processor)
     paragraphs = [token for token in MarkdownIt().parse(card_of(hub, "text").text) if "script" in token.content]
     assert [(part.type, part.content) for part in paragraphs[0].children] == [
-        ("text", f"Its instruction: {' '.join(text.split())}")
+        ("text", f"It uses this instruction: {' '.join(text.split())}")
     ]
     assert len(snippets(card_of(hub, "text").text)) == 2
 

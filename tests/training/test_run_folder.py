@@ -17,6 +17,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from hf_lmtools import LMRecipe, LMTrainer, Phase, XBridgeTrainer, train_bridge, train_lm
 from hf_lmtools.training.run_folder import RunFolder
 from hf_lmtools_command import main
+from tests.hub.helpers import first_release_code
 from tests.models.lmtools.helpers import make_model
 from tests.tiny import ENGLISH, ROWS, weights
 from tests.training.helpers import AfterStep, interrupt_at
@@ -106,6 +107,10 @@ def test_a_finished_run_of_the_first_release_can_be_overwritten(tmp_path):
     train_bridge(bridge_recipe(tmp_path))
     for newer in (".hf-lmtools", "training"):
         shutil.rmtree(tmp_path / "out" / newer)
+    for path in (tmp_path / "out").glob("*.py"):
+        path.unlink()
+    for name, code in first_release_code("xbridge").items():
+        (tmp_path / "out" / name).write_bytes(code)
     (tmp_path / "out/my_script.py").write_text("mine")
     train_lm(dataclasses.replace(lm_recipe(tmp_path), overwrite=True))
     names = contents(tmp_path / "out")

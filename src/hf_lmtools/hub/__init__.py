@@ -1,1 +1,1 @@
-"""Publishing models and the metric on the Hugging Face Hub."""
+"""Publishes models and the metric on the Hugging Face Hub."""

@@ -1,4 +1,4 @@
-"""Fills a card's template, and keeps what its owner has added on the Hub."""
+"""Renders a model card from a template, and keeps the text and metadata that its owner added on the Hub."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ MARKUP = re.compile(r"[\\`*_\[\]<>|#!&~$]")
 
 
 def as_text(value: Any) -> str:
-    """On one line, with nothing that Markdown or HTML would act on."""
+    """Puts a value on one line and escapes Markdown and HTML in it, unless it is marked as `Markup`."""
     return value if isinstance(value, Markup) else MARKUP.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
@@ -31,16 +31,17 @@ ENVIRONMENT.filters |= {"python": lambda value: Markup(repr(value)), "verbatim":
 
 @dataclass
 class Card:
-    """A template's fields are written as plain text, unless it passes them through `python` or `verbatim`."""
+    """A card to be rendered. Its fields are escaped, unless the template filters them with `python` or `verbatim`."""
 
     template: str
     metadata: dict[str, Any]
-    """`None` removes what an earlier card said."""
+    """The YAML header. A value of `None` removes that entry from the repository's earlier card."""
     fields: dict[str, Any]
     choose_licence: Callable[[str | None], str | None]
-    """Gets the earlier card's."""
+    """Takes the earlier card's licence, if there is one, and returns the licence to state."""
 
     def render(self, repo_id: str, earlier: RepoCard | None = None) -> str:
+        """Returns the README. The text of `earlier` outside the two marker comments is kept."""
         earlier = earlier or RepoCard("---\n{}\n---\n")
         metadata = earlier.data.to_dict() | self.metadata
         metadata["license"] = self.choose_licence(earlier.data.get("license"))

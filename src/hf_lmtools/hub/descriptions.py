@@ -1,4 +1,4 @@
-"""What a model's card says of it."""
+"""Chooses the template, the metadata and the fields of a model's card."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,11 +10,11 @@ from ..models.lmtools.modeling_lmtools import LMToolsForSequenceClassification, 
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..text.languages import ENGLISH, as_tag, is_english, language_name, parse_tag
 from .cards import Card
-from .licences import credits_of, licence_under
+from .licences import choose_licence, credits_of
 from .results import Table
 
 Description = tuple[str, dict[str, Any], dict[str, Any]]
-"""A template, the metadata, and the template's fields."""
+"""The template's file name, the card's metadata, and the template's fields."""
 
 
 def card_for(
@@ -39,16 +39,16 @@ def card_for(
         "tags": ["hf-lmtools", config.model_type, *tags],
         "model-index": eval_results_to_model_index(name, index) if index else None,
     }
-    if bases:  # the Hub would take several for a merge
+    if bases:  # Without a stated relation, the Hub shows a model with several bases as a merge.
         metadata |= {"base_model": bases, "base_model_relation": "adapter"}
     fields |= {"config": config, "credits": credits, "tables": tables, "bases": bases}
-    return Card(template, metadata, fields, partial(licence_under, credits, licence))
+    return Card(template, metadata, fields, partial(choose_licence, credits, licence))
 
 
 def _bridge(config: XBridgeConfig, processor: Any) -> Description:
     languages = {tag: found.language for tag in (ENGLISH, *config.languages) if (found := parse_tag(as_tag(tag)))}
     translates = "answer" not in config.routes if processor is None else processor.task == "translate"
-    written = [tag for tag in languages if config.has_decoder and not is_english(tag)]
+    targets = [tag for tag in languages if config.has_decoder and not is_english(tag)]
     metadata = {
         "pipeline_tag": "translation" if translates else "text-generation",
         "language": list(dict.fromkeys(languages.values())),
@@ -58,7 +58,7 @@ def _bridge(config: XBridgeConfig, processor: Any) -> Description:
         "translates": translates,
         "instruction": "" if processor is None else processor.instruction,
         "languages": [language_name(as_tag(tag)) for tag in languages if not is_english(tag)],
-        "tgt_lang": (written or [ENGLISH])[0],
+        "tgt_lang": (targets or [ENGLISH])[0],
     }
     return "xbridge.md", metadata, fields
 

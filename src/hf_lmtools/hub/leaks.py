@@ -12,23 +12,24 @@ from huggingface_hub import get_token
 from ..models.xbridge.backbones import BackboneRecord
 
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
-MIN_TOKEN_LENGTH = 12  # a stand-in such as "test" is no secret, and occurs by chance
+MIN_TOKEN_LENGTH = 12  # A placeholder such as "test" is not a secret, and could occur in a file by chance.
 ORIGIN_KEY = re.compile(r"_?name_or_path|\w+_file")
-"""Where Transformers notes the place that a config or a tokenizer's file came from. Loading needs neither."""
+"""Matches the keys under which Transformers records where a config or tokenizer came from. Loading ignores them."""
 
 
 def local_backbones(model: Any) -> list[str]:
-    """The roles of those that others could neither download nor find in the checkpoint."""
+    """Returns the roles of the backbones that are neither on the Hub nor bundled in the checkpoint."""
     records = {role: BackboneRecord(**fields) for role, fields in getattr(model.config, "backbones", {}).items()}
     return [role for role, record in records.items() if record.is_local and not record.bundled]
 
 
 def check_loadable_by_others(model: Any, bundle_local: bool = False) -> None:
+    """Raises if the model depends on a base model or a backbone that exists only on this machine."""
     if model.has_adapter:
         if not model.name_or_path or Path(model.name_or_path).exists():
             raise ValueError(
                 f"This adapter's base model, {model.name_or_path or 'which has no name'}, exists only here. Publish "
-                "that and load it by its Hub id, or call `merge_and_unload()` and publish the result."
+                "it and load it by its Hub id, or call `merge_and_unload()` and publish the result."
             )
     elif not bundle_local and (roles := local_backbones(model)):
         raise ValueError(
@@ -38,6 +39,7 @@ def check_loadable_by_others(model: Any, bundle_local: bool = False) -> None:
 
 
 def remove_local_names(folder: Path) -> None:
+    """Removes the local paths that loading does not need from every config in the folder."""
     for path in folder.rglob("*config.json"):
         config = _without_origins(json.loads(path.read_bytes()))
         for record in config.get("backbones", {}).values():
@@ -47,7 +49,7 @@ def remove_local_names(folder: Path) -> None:
 
 
 def check_for_leaks(folder: Path, card: str, token: str | bool | None) -> None:
-    """Refuses what `remove_local_names` cannot know the purpose of, such as a user's own field in a config."""
+    """Raises if an access token or a local path remains, for example in a config field that the user added."""
     texts = {"the card": card}
     texts |= {path.name: path.read_text(encoding="utf-8") for path in folder.rglob("*.jinja")}
     for path in folder.rglob("*config.json"):

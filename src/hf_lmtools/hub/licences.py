@@ -1,4 +1,4 @@
-"""The licence that a bridge's backbones impose on it."""
+"""Works out a bridge's licence from the licences of its backbones."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,13 @@ from transformers import PreTrainedConfig
 from ..models.xbridge.backbones import SUB_CONFIGS, BackboneRecord
 from .cards import CARD_FILE
 
-PERMISSIVE = ("apache-2.0", "bsd-3-clause", "bsd-2-clause", "mit", "cc0-1.0")  # from the most conditions to the fewest
+PERMISSIVE = ("apache-2.0", "bsd-3-clause", "bsd-2-clause", "mit", "cc0-1.0")  # The strictest comes first.
 UNKNOWN, NLLB_LICENCE, NLLB_TOKENS = "unknown", "cc-by-nc-4.0", 256_206
 
 
 @dataclass
 class Credit:
-    """What a card says of one backbone."""
+    """One backbone's row in the model card."""
 
     role: str
     model_type: str
@@ -32,15 +32,15 @@ class Credit:
 def credits_of(config: PreTrainedConfig, token: str | bool | None) -> list[Credit]:
     credits = []
     for role, fields in sorted(config.backbones.items()):
-        record, own = BackboneRecord(**fields), getattr(config, SUB_CONFIGS[role])
-        licence = _metadata(record, token).get("license") or (NLLB_LICENCE if _is_nllb(record, own) else UNKNOWN)
+        record, backbone = BackboneRecord(**fields), getattr(config, SUB_CONFIGS[role])
+        licence = _metadata(record, token).get("license") or (NLLB_LICENCE if _is_nllb(record, backbone) else UNKNOWN)
         hub_id = None if record.is_local else record.name
-        credits.append(Credit(role, own.model_type, hub_id, licence if isinstance(licence, str) else "other"))
+        credits.append(Credit(role, backbone.model_type, hub_id, licence if isinstance(licence, str) else "other"))
     return credits
 
 
-def licence_under(credits: list[Credit], wanted: str | None, earlier: str | None) -> str | None:
-    """`wanted`, or else the repository's `earlier` licence, where the backbones allow it. Else their strictest."""
+def choose_licence(credits: list[Credit], wanted: str | None, earlier: str | None) -> str | None:
+    """Returns `wanted`, or else the repository's `earlier` licence, if the backbones allow it, or else theirs."""
     licences = {credit.licence for credit in credits}
     if not (strict := sorted(licences - {*PERMISSIVE, UNKNOWN})):
         return wanted or earlier or next((each for each in (UNKNOWN, *PERMISSIVE) if each in licences), None)
@@ -66,6 +66,6 @@ def _metadata(record: BackboneRecord, token: str | bool | None) -> dict[str, Any
 
 
 def _is_nllb(record: BackboneRecord, config: PreTrainedConfig) -> bool:
-    """Copies of it often come without a card."""
-    is_named_so = "nllb" in Path(record.name or "").name.lower()
-    return config.model_type == "m2m_100" and (is_named_so or config.vocab_size == NLLB_TOKENS)
+    """Recognises NLLB by its name or its vocabulary size, because copies of it often have no model card."""
+    has_its_name = "nllb" in Path(record.name or "").name.lower()
+    return config.model_type == "m2m_100" and (has_its_name or config.vocab_size == NLLB_TOKENS)

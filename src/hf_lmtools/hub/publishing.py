@@ -1,4 +1,4 @@
-"""Publishes a model, a processor or a config from memory."""
+"""Uploads a model, a processor or a config that is loaded in memory."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,10 +14,32 @@ from .results import table_from_file, validation_tables
 
 
 def publish(model: Any, repo_id: str, *, token: str | bool | None = None, **options: Any) -> CommitInfo:
-    """Uploads a model with its card, or a processor or a config alone, in one commit. `push_to_hub` calls this.
+    """Uploads a model with its code and a model card, in one commit. `model.push_to_hub` calls this.
 
-    `options` are those of `prepare`, and `private`, `revision`, `create_pr`, `commit_message` and
-    `commit_description` as in Transformers.
+    The model is saved to a temporary folder and checked there, so no local path, access token or pickle is uploaded.
+
+    Args:
+        model: a bridge, a small model, or a PEFT model around either. A processor or a config is uploaded alone,
+            without a card.
+        repo_id: the repository to create or update, as `owner/name`.
+        token: a Hub access token. The default is the one from `hf auth login` or `HF_TOKEN`.
+        **options: `private`, `revision`, `create_pr`, `commit_message`, `commit_description` and `max_shard_size`
+            as in Transformers' `push_to_hub`, and the keyword arguments below.
+
+    Keyword Args:
+        processor: the bridge's processor or the small model's tokenizer, to upload in the same commit.
+        validation: scores for the card, such as a training result's `scores`.
+        results: files that hold the output of `hf-lmtools eval ... --json`. Each file's name names its test set.
+        license: a Hub licence id. By default a bridge takes its backbones' licence, and a small model has none.
+        tags: more tags for the card.
+        bundle_local: whether to upload the weights of backbones that exist only on this machine.
+
+    Returns:
+        The `CommitInfo` of the upload.
+
+    Raises:
+        ValueError: if others could not load the model, if a local path or an access token would be published, if the
+            backbones forbid `license`, or if `private` is set for a repository that is already public.
     """
     upload_options = {name: options.pop(name) for name in UPLOAD_OPTIONS if name in options}
     return prepare(model, repo_id, token=token, **options).upload(token, **upload_options)
@@ -37,16 +59,9 @@ def prepare(
     max_shard_size: int | str = "50GB",
     state_dict: dict[str, Any] | None = None,
 ) -> Release:
-    """Saves and checks what would be uploaded.
+    """Saves and checks the files that `publish` uploads, without uploading them.
 
-    Args:
-        processor: the bridge's processor or the small model's tokenizer, to go into the same commit.
-        validation: scores for the card, such as a training result's `scores`.
-        results: files with what `hf-lmtools eval` prints under `--json`, each named after its test set.
-        license: a Hub licence id. By default a bridge takes its backbones', and a small model has none.
-        tags: further tags for the card.
-        bundle_local: uploads the weights of backbones that exist only on this disk, instead of refusing.
-        state_dict: the weights, if they had to be gathered from several processes.
+    The arguments are described there. `state_dict` holds the weights if they were gathered from several processes.
     """
     release, card = Release(repo_id), ""
     if hasattr(model, "state_dict"):

@@ -1,4 +1,4 @@
-"""Files that are ready for the Hub, in a folder of their own, and their upload as one commit."""
+"""Collects files in a temporary folder, and uploads them to the Hub as one commit."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,12 +7,13 @@ from huggingface_hub import CommitInfo, HfApi, RepoCard
 from huggingface_hub.utils import validate_repo_id
 
 from .cards import CARD_FILE, Card
+from .stale_code import upgrade_code
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
 def check_visibility(api: HfApi, repo_id: str, repo_type: str, private: bool | None) -> None:
-    """The Hub applies `private` only to a repository that it creates."""
+    """Raises if `private` is set for a public repository, because the Hub applies it only to a new repository."""
     if private and not api.repo_info(repo_id, repo_type=repo_type).private:
         raise ValueError(
             f"{repo_id} exists and is public, so nothing was uploaded. Make it private in its settings, pass another "
@@ -21,7 +22,7 @@ def check_visibility(api: HfApi, repo_id: str, repo_type: str, private: bool | N
 
 
 class Release:
-    """The folder lasts as long as this does. Nothing reaches the Hub before `upload`."""
+    """A temporary folder of files to publish, which is deleted with this object. Only `upload` writes to the Hub."""
 
     def __init__(self, repo_id: str, repo_type: str = "model") -> None:
         validate_repo_id(repo_id)
@@ -31,7 +32,7 @@ class Release:
         self.folder = Path(self._temporary.name)
 
     def sizes(self) -> dict[str, int]:
-        """In bytes, of every file but the card, which is written last."""
+        """Returns each file's size in bytes. The card is not included, because `upload` writes it."""
         files = sorted(filter(Path.is_file, self.folder.rglob("*")))
         return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
 
@@ -46,7 +47,7 @@ class Release:
     ) -> CommitInfo:
         api, sdk = HfApi(token=token), "static" if self.repo_type == "space" else None
         url = api.create_repo(self.repo_id, repo_type=self.repo_type, private=private, space_sdk=sdk, exist_ok=True)
-        repo: dict = {"repo_id": url.repo_id, "repo_type": self.repo_type}  # now with its owner
+        repo: dict = {"repo_id": url.repo_id, "repo_type": self.repo_type}  # This id always includes the owner.
         check_visibility(api, url.repo_id, self.repo_type, private)
         if revision is not None and not revision.startswith("refs/pr/"):
             api.create_branch(**repo, branch=revision, exist_ok=True)
@@ -55,11 +56,16 @@ class Release:
             has_card = api.file_exists(**repo, filename=CARD_FILE)
             earlier = RepoCard.load(api.hf_hub_download(**repo, filename=CARD_FILE)) if has_card else None
             (self.folder / CARD_FILE).write_text(self.card.render(url.repo_id, earlier), encoding="utf-8")
-        has_weights = any(self.folder.glob("model*.safetensors"))
+        # An earlier `model.safetensors` would be loaded instead of new shards, so all earlier weights are deleted.
+        stale = list(WEIGHT_FILES) if any(self.folder.glob("model*.safetensors")) else []
+        if self.repo_type == "model" and any(self.folder.glob("*.py")):
+            others = set(api.list_repo_files(**repo)) - self.sizes().keys()
+            code = [name for name in others if name.endswith(".py") and "/" not in name]
+            stale += upgrade_code(self.folder, [Path(api.hf_hub_download(**repo, filename=name)) for name in code])
         return api.upload_folder(
             **repo,
             folder_path=self.folder,
-            delete_patterns=list(WEIGHT_FILES) if has_weights else None,  # or old weights would load in place of shards
+            delete_patterns=stale or None,
             create_pr=create_pr,
             commit_message=commit_message or "Upload with hf-lmtools",
             commit_description=commit_description,

@@ -1,4 +1,4 @@
-"""Measured results, as a card's tables and as the entries of its `model-index`."""
+"""Turns validation and test scores into a model card's tables and its `model-index` entries."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import EvalResult
 
 ROUTE_SIDES = ("input ", "output ")
-NAMING_FIELDS = ("model:", "tokenizer:", "surrogate:")  # of a likelihood's signature; they may be local paths
+PATH_FIELDS = ("model:", "tokenizer:", "surrogate:")  # These parts of a likelihood's signature may be local paths.
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Table:
 
 
 def validation_tables(scores: Mapping[str, Any]) -> list[Table]:
-    """Takes what a run's `validation.json` holds: scores by name, or such by phase and by language."""
+    """Returns the tables for a run's `validation.json`, whose scores are flat or grouped by phase and by language."""
     groups = scores if all(isinstance(each, Mapping) for each in scores.values()) else {"held-out data": scores}
     routes = {name: each for name, each in groups.items() if name.startswith(ROUTE_SIDES)}
     phases = {name: each for name, each in groups.items() if each and name not in routes}
@@ -32,7 +32,7 @@ def validation_tables(scores: Mapping[str, Any]) -> list[Table]:
 
 
 def table_from_file(path: str | Path) -> Table:
-    """Reads what `hf-lmtools eval xbridge` or `eval likelihood` prints with `--json`. The file names the test set."""
+    """Reads the `--json` output of `eval xbridge` or `eval likelihood`. The file's name is used as the test set's."""
     try:
         record = json.loads(Path(path).read_bytes())
         return (_bridge_table if "results" in record else _likelihood_table)(Path(path).stem, record)
@@ -45,8 +45,7 @@ def table_from_file(path: str | Path) -> Table:
 def _grid(groups: Mapping[str, Mapping[str, float]], digits: int) -> tuple[list[str], list[list[str]]]:
     names = _names(list(groups.values()))
     cells = {row: {name: f"{score:.{digits}f}" for name, score in each.items()} for row, each in groups.items()}
-    rows = [[row, *(each.get(name, "-") for name in names)] for row, each in cells.items()]
-    return ["", *names], rows
+    return ["", *names], [[row, *(each.get(name, "-") for name in names)] for row, each in cells.items()]
 
 
 def _names(scores: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -70,18 +69,18 @@ def _bridge_table(test_set: str, record: dict[str, Any]) -> Table:
                 EvalResult(task, test_set, test_set, name, round(figure["value"], 2), dataset_config=pair)
                 for name, figure in scores.items()
             ]
-    table.notes = ["In brackets are 95% intervals over the test items.", *dict.fromkeys(signatures)]
+    table.notes = ["Parentheses show 95% intervals over the test items.", *dict.fromkeys(signatures)]
     return table
 
 
 def _likelihood_table(test_set: str, record: dict[str, Any]) -> Table:
-    signature = "|".join(part for part in record["signature"].split("|") if not part.startswith(NAMING_FIELDS))
+    signature = "|".join(part for part in record["signature"].split("|") if not part.startswith(PATH_FIELDS))
     notes = [f"Over {record['num_tokens']:,} tokens: {signature}", *record["warnings"], *record["caveats"]]
     table = Table(f"Test set: {test_set}", ["", "lower end", "upper end"], [], notes)
     for scale in ("perplexity", "bits_per_byte"):
         ends = [record[f"{scale}_{end}"] for end in ("lower", "upper")]
         table.rows.append([scale.replace("_", " "), *("-" if end is None else f"{end:.3f}" for end in ends)])
-        if ends[1] is not None:  # the end that does not flatter
+        if ends[1] is not None:  # The index gets the upper bound, which is the pessimistic one.
             name = scale if record["exact"] else f"{scale}_upper"
             table.index.append(EvalResult("text-generation", test_set, test_set, name, round(ends[1], 3)))
     return table

@@ -1,4 +1,4 @@
-"""Prepares a saved model for the Hub, and proves by loading the prepared files that they hold the same model."""
+"""Prepares a saved model for the Hub, and reloads the prepared files to check that they hold the same model."""
 
 import gc
 import json
@@ -24,14 +24,14 @@ OUTPUT_TOLERANCE = 0.05  # This leaves room for bf16's rounding over many layers
 
 
 class Fingerprint(NamedTuple):
-    """What a loaded model is, and what it makes of one text."""
+    """A model's weight checksums, and its token ids and output for one probe text."""
 
     weights: dict[str, str]
     tokens: dict[str, list]
     output: Tensor
 
     def difference(self, other: "Fingerprint") -> str | None:
-        """Outputs need only be close: a CPU rounds differently when it finds the weights at other memory offsets."""
+        """Returns what differs, if anything. Outputs need only be close, as CPU rounding depends on memory layout."""
         if self.weights != other.weights or self.tokens != other.tokens:
             return "tokens" if self.weights == other.weights else "weights"
         own, found = (each.output.nan_to_num(neginf=0) for each in (self, other))
@@ -39,7 +39,10 @@ class Fingerprint(NamedTuple):
 
 
 def prepare_folder(folder: str | Path, repo_id: str, backbones: dict[str, Any], **options: Any) -> Release:
-    """`backbones` are Hub ids by role, in place of the checkpoint's names. `options` are those of `prepare`."""
+    """Loads the model in `folder`, prepares it for upload, and checks the result.
+
+    `backbones` maps roles to Hub ids that replace the checkpoint's local paths. `options` are passed to `prepare`.
+    """
     folder = Path(folder)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} holds no model. Pass a folder with a config.json, such as a finished run's.")
@@ -49,17 +52,17 @@ def prepare_folder(folder: str | Path, repo_id: str, backbones: dict[str, Any], 
     release = prepare(model, repo_id, processor=processor, validation=validation, **options)
     expected = _fingerprint(model, processor, folder)
     del model
-    gc.collect()  # one copy of the LLM at a time
+    gc.collect()  # This keeps only one copy of the LLM in memory.
     found = _fingerprint(*_load(release.folder, {}), folder)
     if different := expected.difference(found):
-        raise ValueError(f"The files made from {folder} do not give its {different} again. Nothing was uploaded.")
+        raise ValueError(f"Saving and reloading {folder} changed its {different}, so nothing was uploaded.")
     return release
 
 
 def _load(folder: Path, backbones: dict[str, Any]) -> tuple[Any, Any]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if isinstance(config, XBridgeConfig):
-        # In the saved types, even where this machine is slow at them, or the upload would record other ones.
+        # The saved dtypes are kept even if this machine is slow at them, or else the upload would record others.
         dtypes = {role: getattr(torch, record["dtype"]) for role, record in config.backbones.items()}
         options: dict[str, Any] = backbones | {"dtype": dtypes.get("translator", dtypes.get("encoder"))}
         options["llm_kwargs"] = {"dtype": dtypes["llm"]}
@@ -68,7 +71,7 @@ def _load(folder: Path, backbones: dict[str, Any]) -> tuple[Any, Any]:
     if not isinstance(config, LMToolsConfig):
         raise ValueError(f"{folder} holds a {config.model_type!r} model, not one of ours. Upload it with `hf upload`.")
     if backbones:
-        raise ValueError(f"{folder} is no bridge, and has no {next(iter(backbones))}. Leave that option out.")
+        raise ValueError(f"{folder} is not a bridge, so it has no {next(iter(backbones))}. Leave that option out.")
     tokenizer = AutoTokenizer.from_pretrained(folder) if (folder / "tokenizer_config.json").is_file() else None
     return getattr(modeling_lmtools, config.architectures[0]).from_pretrained(folder), tokenizer
 

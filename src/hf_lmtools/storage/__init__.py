@@ -1,1 +1,1 @@
-"""Writes users' files so that a kill, a full disk or a mistake loses nothing."""
+"""Writes files safely, so that a killed process, a full disk or a wrong path never destroys a user's data."""

@@ -12,8 +12,8 @@ PARTIAL_FILES = ".hf-lmtools-*.partial"
 
 @contextmanager
 def replaced(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block ends without an error."""
-    path = path.resolve()  # A link keeps pointing at the file.
+    """Yields a temporary path to write to, and renames it to `path` if the block ends without an error."""
+    path = path.resolve()  # If this is a symlink, its target is replaced and the link stays.
     partial = path.with_name(PARTIAL_FILES.replace("*", uuid4().hex))
     try:
         yield partial
@@ -31,6 +31,6 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Without this, a power cut soon after a rename can leave an empty file under the new name."""
+    """Syncs a file to disk. Otherwise a power cut soon after a rename can leave an empty file under the new name."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())

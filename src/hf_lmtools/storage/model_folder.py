@@ -1,6 +1,6 @@
-"""A folder that a command saves a model into, and that may hold the user's own files too.
+"""Saves a model into an output folder that may also hold the user's own files.
 
-The folder keeps a record of what commands wrote there, by content. Only those files are ever replaced or deleted.
+The folder keeps a record of the files that commands wrote, with their digests. Only those are replaced or deleted.
 """
 
 import hashlib
@@ -14,9 +14,9 @@ from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
-from transformers.dynamic_module_utils import get_relative_import_files
 
 from .atomic import flush_to_disk, write_atomically
+from .first_release import is_first_release_code
 
 CONFIG_FILE, SCORES_FILE = "config.json", "validation.json"
 TOKENIZER_FILES = (
@@ -46,7 +46,7 @@ class ModelFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other commands out, and first completes a swap that a kill interrupted."""
+        """Locks the folder against other commands, and completes any swap that a killed process left unfinished."""
         new_folders = [each for each in (self._private, self.path, *self.path.parents) if not each.exists()]
         self._private.mkdir(parents=True, exist_ok=True)
         try:
@@ -58,24 +58,21 @@ class ModelFolder:
                 self._complete_swap()
                 yield
             finally:
-                if new_folders and not self._record_file.exists():  # A command that saved nothing leaves nothing.
+                if new_folders and not self._record_file.exists():  # Nothing was saved, so the new folders go.
                     with suppress(OSError):
                         self._lock.unlink()
                         for folder in new_folders:
                             folder.rmdir()
 
-    def own_files(self) -> set[str]:
-        """The files that a command wrote here, and that still hold what it wrote."""
-        return set(self._own_digests())
-
     def _own_digests(self) -> dict[str, str]:
+        """Returns the digests of the files that a command wrote here and that nobody has changed since."""
         return {
             name: digest for name, digest in self._record().items() if digest and _digest(self.path / name) == digest
         }
 
     def check_is_free(self, names: Iterable[str] = ()) -> None:
-        """Raises if a file of the user's would be replaced by a model or by `names`, or would load as a part of it."""
-        own = self.own_files()
+        """Raises if a model or `names` would overwrite a user's file, or if such a file would load with the model."""
+        own = self._own_digests().keys()
         wanted = {*names, *self._record(), *self._matching((*SAVED_FILES, *LOADED_FILES))}
         if in_the_way := sorted({path for name in wanted - own if (path := self._obstacle(name))}):
             raise FileExistsError(
@@ -84,7 +81,7 @@ class ModelFolder:
             )
 
     def check_keeps(self, inputs: Mapping[str, Any]) -> None:
-        """Raises if saving would replace a model in one of the folders `inputs`, which are given by option name."""
+        """Raises if saving here would overwrite an input model. `inputs` maps option names to model ids or folders."""
         folders = {(self.path / name).parent.resolve() for name in (*self._record(), CONFIG_FILE)}
         for option, source in inputs.items():
             if isinstance(source, str | Path) and Path(source).resolve() in folders:
@@ -93,12 +90,14 @@ class ModelFolder:
     def replace_model(
         self, save: Callable[[Path], object], moved: Mapping[str, Path] | None = None, spent: Iterable[Path] = ()
     ) -> None:
-        """Saves a model aside and then swaps it in. A kill leaves the old model whole, or a swap to complete.
+        """Saves a model to a staging folder and then swaps it in.
+
+        If the process is killed, either the old model is still whole or the next `locked()` completes the swap.
 
         Args:
             save: writes the model into the folder that it is given.
-            moved: further files from inside the folder, by the names that they get.
-            spent: files inside the folder to delete once the model is in place.
+            moved: other files inside this folder to move in with the model, keyed by their new names.
+            spent: files inside this folder to delete once the model is in place.
         """
         shutil.rmtree(self._staged, ignore_errors=True)
         self._staged.mkdir()
@@ -129,7 +128,10 @@ class ModelFolder:
                 (self.path / parent).rmdir()
 
     def _complete_swap(self) -> None:
-        """Can be repeated from any point. The config goes first and comes last, so a mix of two models never loads."""
+        """Carries out the recorded swap. It is safe to run again after an interruption at any point.
+
+        `config.json` is deleted first and moved in last, so that a mix of two models can never be loaded.
+        """
         if not self._swap_file.exists():
             return
         swap = json.loads(self._swap_file.read_bytes())
@@ -153,24 +155,22 @@ class ModelFolder:
         return {name: _digest(self.path / name) for name in self._files_of_an_unrecorded_run()}
 
     def _files_of_an_unrecorded_run(self) -> list[str]:
-        """The first release kept no record. Its runs are known by their config and their scores."""
+        """Lists the files of a finished run of the first release, which kept no record."""
         try:
             config, scores = (json.loads((self.path / name).read_bytes()) for name in (CONFIG_FILE, SCORES_FILE))
             are_scores = all(isinstance(each, float | dict) for each in scores.values())
             if not (are_scores and config["model_type"] in ("xbridge", "lmtools")):
                 return []
-            entries = [path for kind in ("modeling", "processing") for path in self.path.glob(f"{kind}_*.py")]
-            entries = [path for path in entries if path.stem.endswith(config["model_type"])]
-            code = [Path(path) for entry in entries for path in (entry, *get_relative_import_files(entry))]
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return []
+        code = filter(is_first_release_code, self.path.glob("*.py"))
         return [*self._matching((*SAVED_FILES, SCORES_FILE)), *(path.name for path in code)]
 
     def _matching(self, patterns: Iterable[str]) -> list[str]:
         return [_name(path, self.path) for pattern in patterns for path in self.path.glob(pattern)]
 
     def _obstacle(self, name: str) -> Path | None:
-        """Whatever has this name already, or is no plain folder where one of its parents should be."""
+        """Returns what blocks writing `name`: the existing path, or a parent that is a file or a symlink."""
         parents = (self.path / parent for parent in PurePosixPath(name).parents[:-1])
         blocked = (path for path in parents if path.is_symlink() or path.is_file())
         return next(blocked, self.path / name if os.path.lexists(self.path / name) else None)
