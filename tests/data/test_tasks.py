@@ -4,7 +4,7 @@ import pytest
 
 from hf_lmtools import complete_task_rows, read_task_rows
 from hf_lmtools.data import task_synthesis
-from hf_lmtools.data.collator import chat_of
+from hf_lmtools.data.collator import as_chat
 
 QUESTION, ANSWER = "What is 2 + 2?", "It is 4."
 TURNS = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
@@ -50,7 +50,7 @@ def test_prompts_alone(tmp_path):
         ([{"question": QUESTION, "label": ANSWER}], "is 'label' the answer"),
         ([{"question": QUESTION, "answer": ANSWER}, {"question": QUESTION}], "row 2: 'answer' is empty"),
         ([{"messages": TURNS}, {"messages": TURNS[::-1]}], "row 2: .*in turn"),
-        ([{"messages": "Hello"}], "no list of messages"),
+        ([{"messages": "Hello"}], "not a list of messages"),
         ([{"frage": QUESTION}], "question and answer"),
     ],
 )
@@ -93,5 +93,5 @@ def test_a_row_whose_translation_has_a_wrong_number_is_dropped(backbones, monkey
 
 
 def test_a_rows_context_is_not_translated_again():
-    chat = chat_of({"source": "Warum?", "context": TURNS})
+    chat = as_chat({"source": "Warum?", "context": TURNS})
     assert [message.get("english_text") for message in chat] == [QUESTION, ANSWER, None]

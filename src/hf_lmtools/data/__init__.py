@@ -1,1 +1,1 @@
-"""Reading users' files, making the sides that they lack, and batching rows."""
+"""Reads training data, generates the translations and answers that it lacks, and batches it."""

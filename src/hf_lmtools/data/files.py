@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-MAX_BYTES = 4 * 2**30  # Data is held in memory.
+MAX_BYTES = 4 * 2**30  # There is a limit because data is held in memory.
 CHUNK_BYTES = 2**20
 COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 NOT_TEXT = {
@@ -24,7 +24,7 @@ NOT_TEXT = {
 
 
 def uncompressed(path: str | Path) -> Path:
-    """The name that a file has once it is unpacked, whose suffix says what it holds."""
+    """Returns the path without its compression suffix, so that the remaining suffix tells the format."""
     return Path(path).with_suffix("") if Path(path).suffix.lower() in COMPRESSED else Path(path)
 
 
@@ -34,7 +34,7 @@ def check_size(size: int, name: object) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_binary(path: Path) -> Iterator[Any]:
     if remedy := NOT_TEXT.get(uncompressed(path).suffix.lower()):
         raise ValueError(f"{path} is not a text file. {remedy}")
     check_size(path.stat().st_size, path)
@@ -46,9 +46,9 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def read_text(path: Path | None) -> str:
-    """Reads a file, or else standard input, as Python's own `read_text` would. Only a BOM is dropped."""
+    """Reads a UTF-8 file, or standard input if `path` is `None`. It drops a BOM and normalises line endings."""
     name = path or "Standard input"
-    with nullcontext(sys.stdin.buffer) if path is None else _opened(path) as file:
+    with nullcontext(sys.stdin.buffer) if path is None else _open_binary(path) as file:
         content = b"".join(islice(iter(partial(file.read, CHUNK_BYTES), b""), MAX_BYTES // CHUNK_BYTES + 1))
     check_size(len(content), name)
     try:
@@ -61,24 +61,24 @@ def read_text(path: Path | None) -> str:
     return io.StringIO(text, newline=None).read()
 
 
-def read_start(path: Path) -> list[str]:
-    """The first lines of a file, to tell its kind by."""
-    with _opened(path) as file:
+def read_first_lines(path: Path) -> list[str]:
+    """Returns the first lines of a file, from which its format can be guessed."""
+    with _open_binary(path) as file:
         return io.StringIO(file.read(CHUNK_BYTES).decode("utf-8-sig", "replace"), newline=None).read().split("\n")
 
 
 def split_lines(text: str) -> list[str]:
-    """The cleaned lines. Unlike `splitlines`, this does not split at U+2028, which would make aligned files slip."""
+    """Returns the cleaned lines. Unlike `str.splitlines`, it ignores U+2028, which would misalign parallel files."""
     return list(map(clean, text.rstrip().split("\n"))) if text.strip() else []
 
 
 def clean(text: str) -> str:
-    """No-break spaces come from word processors and web pages, and an LLM's tokenizer does not take them as spaces."""
+    """Strips the text and replaces no-break spaces, which an LLM's tokenizer does not treat as spaces."""
     return text.replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def read_lines(path: Path) -> list[str]:
-    """Reads a file that should hold one sentence or prompt a line."""
+    """Reads a file that should hold one sentence or prompt per line, and rejects a table without a header."""
     lines = split_lines(read_text(path))
     tabbed = [number for number, line in enumerate(lines, 1) if "\t" in line]
     if len(tabbed) > max(1, sum(map(bool, lines)) // 2):

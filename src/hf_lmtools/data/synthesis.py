@@ -1,11 +1,8 @@
-"""Has the translator make the sides that a corpus lacks."""
+"""Uses the translator to add the languages that a corpus lacks."""
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from ..models.common.loading import weight_checksum
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
@@ -13,15 +10,15 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..models.xbridge.vocabularies import check_lengths, check_texts
 from ..pipelines.engines import translate_plainly
 from ..text.languages import ENGLISH
-from .cache import shows_progress, written_shards
+from .cache import generate_texts
 from .corpus import Corpus
 
-SHARD_SENTENCES = 1024  # what an interruption can lose
+SHARD_SENTENCES = 1024  # An interruption loses at most one shard of this size.
 
 
-def check_can_make(missing: Sequence[str], model: XBridgeForConditionalGeneration) -> None:
+def check_can_translate(missing: Sequence[str], model: XBridgeForConditionalGeneration) -> None:
     if missing and model.translator is None:
-        raise ValueError(f"The data lacks {', '.join(missing)}. Add those sides, or a `translator` to make them.")
+        raise ValueError(f"The data lacks {', '.join(missing)}. Add them, or pass a `translator` to make them.")
 
 
 def complete_corpus(
@@ -32,18 +29,32 @@ def complete_corpus(
     synthetic_sources: bool = False,
     accelerator: Any = None,
 ) -> Corpus:
-    """Returns the corpus in all of `languages`. Translations are cached on disk.
+    """Adds the languages that a corpus lacks by translating its English with the bridge's translator.
 
-    With `synthetic_sources`, the encoder reads machine translations even where the corpus has human ones, as in the
-    paper. Sentences whose translation came out empty or too long for the models are dropped. The processes of an
-    `accelerator` share the work, and each must make the same call.
+    The translations are cached on disk. A sentence is dropped from every language if one of its translations is empty
+    or too long for the models.
+
+    Args:
+        corpus: the corpus to complete.
+        languages: the languages that it should have besides English.
+        model: the bridge whose translator is used.
+        processor: the bridge's processor.
+        synthetic_sources: whether the encoder reads machine translations even where the corpus has human ones, as in
+            the paper. The human ones remain the decoder's targets.
+        accelerator: an `Accelerator` whose processes share the work. Each of them must make the same call.
+
+    Returns:
+        A corpus that has all of `languages`.
+
+    Raises:
+        ValueError: if a language is missing and the bridge has no translator, or an English text is too long.
     """
     missing = [language for language in languages if synthetic_sources or language not in corpus.sources]
     if not missing:
         return corpus
     if not corpus:
         return Corpus([], {language: [] for language in languages})
-    check_can_make(missing, model)
+    check_can_translate(missing, model)
     vocabulary, limit = processor.translator_vocabulary, processor.limits["translator"]
     codes = {language: vocabulary.target_code(language) for language in missing}
     english = check_texts(corpus.english, "english", limit)
@@ -56,15 +67,13 @@ def complete_corpus(
         for code in codes.values()
         for part in parts
     )
-    written = chain.from_iterable(written_shards(shards, accelerator))
-    bar = {"total": len(english) * len(codes), "unit": " sentences", "disable": not shows_progress(accelerator)}
-    flat = list(tqdm(written, "Translating", **bar))
-    made = {language: flat[index * len(english) :][: len(english)] for index, language in enumerate(codes)}
+    flat = generate_texts(shards, len(english) * len(codes), "Translating", accelerator)
+    translations = {language: flat[index * len(english) :][: len(english)] for index, language in enumerate(codes)}
 
     usable = set(range(len(english)))
-    for language, texts in made.items():
-        read = processor.encoder_vocabulary.sources(texts, [language] * len(texts))
-        for index, (text, source, target) in enumerate(zip(texts, read, vocabulary.targets(texts), strict=True)):
+    for language, texts in translations.items():
+        sources = processor.encoder_vocabulary.sources(texts, [language] * len(texts))
+        for index, (text, source, target) in enumerate(zip(texts, sources, vocabulary.targets(texts), strict=True)):
             if not text or len(source) > processor.limits["encoder"] or len(target) >= limit:
                 usable.discard(index)
-    return Corpus(english, corpus.sources | made, made | corpus.targets).select(sorted(usable))
+    return Corpus(english, corpus.sources | translations, translations | corpus.targets).select(sorted(usable))

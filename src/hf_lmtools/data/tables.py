@@ -1,7 +1,7 @@
 """Reads tables from files, the Hub and memory, with errors that name the line.
 
-`datasets` reads the Hub, Parquet, Arrow and its own folders. CSV and JSON come through the standard library, since
-its readers of those drop the line numbers, and take `007` for a number and a date-like text for a date.
+The `datasets` library reads the Hub, Parquet, Arrow and its own folders. CSV and JSON go through the standard library
+instead, because `datasets` loses their line numbers, and converts `007` to a number and date-like text to a date.
 """
 
 import csv
@@ -15,32 +15,29 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from .files import check_size, clean, read_start, read_text, uncompressed
+from .files import check_size, clean, read_first_lines, read_text, uncompressed
 
-JSON_SUFFIXES, DELIMITED_SUFFIXES, BINARY_SUFFIXES = (
-    (".jsonl", ".ndjson", ".json"),
-    (".csv", ".tsv"),
-    (".parquet", ".arrow"),
-)
-TABLE_SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *BINARY_SUFFIXES)
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+BINARY_SUFFIXES = (".parquet", ".arrow")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", *BINARY_SUFFIXES)
 HUB = "hub:"
 MAX_TITLE_LINES = 10
 COLUMN_NAME = re.compile(r"[\w ()-]{0,30}")
 
-IsKnown = Callable[[str], bool]
-"""Whether a column of this name is one that the caller reads."""
+ColumnTest = Callable[[str], bool]
+"""Tells from a column's name whether the caller reads that column."""
 
 csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
 
 
 @dataclass
 class Table:
-    """Rows whose column names are stripped and whose `translation` column, as in WMT, is spread out."""
+    """Holds a table's rows. Column names are stripped, and a nested `translation` column, as in WMT, is flattened."""
 
     name: str
     rows: list[dict[str, Any]]
     places: list[str]
-    """Where each row stands, such as `line 3`."""
+    """Where each row came from, such as `line 3`, for error messages."""
 
     @property
     def columns(self) -> list[str]:
@@ -49,27 +46,30 @@ class Table:
     def texts(
         self, column: str, may_be_empty: bool = False, may_be_absent: bool = False, exact: bool = False
     ) -> list[str]:
-        """A column's cells, cleaned of white space around them unless `exact` is set."""
+        """Returns a column's cells as strings, stripped unless `exact` is set.
+
+        An empty cell is an error unless `may_be_empty` is set. A row without the column also needs `may_be_absent`.
+        """
         texts = []
         for row, place in zip(self.rows, self.places, strict=True):
             cell = row.get(column)
-            is_missing = cell is None or cell != cell
+            is_missing = cell is None or cell != cell  # Only NaN differs from itself.
             text = "" if is_missing else str(cell) if exact else clean(str(cell))
-            if not (is_missing or isinstance(cell, str | int | float)) or not (
-                text or (may_be_empty and (may_be_absent or column in row))
-            ):
-                raise ValueError(f"{self.name}, {place}: {column!r} is empty or no text. Fill it in or remove the row.")
+            is_scalar = is_missing or isinstance(cell, str | int | float)
+            if not is_scalar or not (text or (may_be_empty and (may_be_absent or column in row))):
+                problem = f"{column!r} is empty or is not text"
+                raise ValueError(f"{self.name}, {place}: {problem}. Fill it in or remove the row.")
             texts.append(text)
         return texts
 
 
 def column_key(name: str) -> str:
-    """A column's name in one spelling: `Correct Answer` and `correctAnswer` are `correct_answer`."""
+    """Normalises a column's name, so that `Correct Answer` and `correctAnswer` both become `correct_answer`."""
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).casefold()
 
 
-def is_table(source: Any, is_known_column: IsKnown) -> bool:
-    """Whether `read_table` takes this. A file with another suffix, such as .txt, is a table if it starts like one."""
+def is_table(source: Any, is_known_column: ColumnTest) -> bool:
+    """Returns whether `source` is a table. A file with another suffix, such as .txt, is one if it starts like one."""
     if not isinstance(source, str | Path) or str(source).startswith(HUB):
         return True
     path = Path(source)
@@ -82,9 +82,9 @@ def suffix_of(path: str | Path) -> str:
     return uncompressed(path).suffix.lower()
 
 
-def starts_like_a_table(path: Path, is_known_column: IsKnown) -> bool:
-    """Whether a text file starts with a JSON object or a header that names a known column."""
-    lines = [line for line in read_start(path)[: 2 * MAX_TITLE_LINES] if line.strip()] or [""]
+def starts_like_a_table(path: Path, is_known_column: ColumnTest) -> bool:
+    """Returns whether a text file starts with a JSON object or a header that names a known column."""
+    lines = [line for line in read_first_lines(path)[: 2 * MAX_TITLE_LINES] if line.strip()] or [""]
     with suppress(ValueError):
         if isinstance(record := json.loads(lines[0]), dict):
             return any(is_known_column(name) or name == "translation" for name in record)
@@ -103,7 +103,7 @@ def _header_cells(line: str, delimiter: str) -> list[str]:
 
 
 def read_cells(path: Path) -> list[tuple[str, list[str]]]:
-    """The place and the cells of each row of a TSV or CSV file that has no header."""
+    """Returns the line and the non-empty cells of each row of a TSV or CSV file that has no header."""
     lines = list(io.StringIO(text := read_text(path)))
     delimiter = ";" if all(";" in line for line in lines if line.strip()) else ","
     rows = _tsv_rows(lines) if "\t" in text else _csv_rows(lines, delimiter, path, 0)
@@ -113,18 +113,23 @@ def read_cells(path: Path) -> list[tuple[str, list[str]]]:
     return found
 
 
-def read_table(source: Any, is_known_column: IsKnown, header: str = "en,de", exact: bool = False) -> Table:
-    """Reads a file, `hub:owner/name[:subset][@split]`, a `datasets.Dataset` or its folder, rows, or a dict of columns.
+def read_table(source: Any, is_known_column: ColumnTest, header: str = "en,de", exact: bool = False) -> Table:
+    """Reads a table from a file, the Hub or memory.
 
-    In CSV and TSV, the header is the first line with a known column; an error suggests `header`. `exact` keeps the
-    white space that a cell starts with, unless the header too has a space after each delimiter.
+    Args:
+        source: a file, `hub:owner/name[:subset][@split]`, a `datasets.Dataset` or its folder, a list of rows, or a dict
+            of columns.
+        is_known_column: finds the header of a CSV or TSV file, which is the first line with a known column.
+        header: the header that the error suggests when a file has none.
+        exact: whether cells keep their leading white space. It is still dropped if the header has a space after its
+            delimiters too.
     """
     name = str(source) if isinstance(source, str | Path) else "The data"
     is_file = isinstance(source, str | Path) and not name.startswith(HUB) and not Path(name).is_dir()
     if is_file and suffix_of(name) not in BINARY_SUFFIXES:
         records = _file_records(Path(name), is_known_column, header, exact)
     else:
-        records = _numbered_rows(_as_rows(_dataset(name) if isinstance(source, str | Path) else source, name))
+        records = _numbered_rows(_as_rows(_load_dataset(name) if isinstance(source, str | Path) else source, name))
     table = Table(name, [], [])
     for place, record in records:
         if not isinstance(record, Mapping):
@@ -138,20 +143,20 @@ def read_table(source: Any, is_known_column: IsKnown, header: str = "en,de", exa
     return table
 
 
-def _dataset(name: str) -> Any:
-    import datasets  # takes a second
+def _load_dataset(name: str) -> Any:
+    import datasets  # This import takes a second, so it waits until it is needed.
 
     if name.startswith(HUB):
         name, _, split = name.removeprefix(HUB).partition("@")
         builder = datasets.load_dataset_builder(*name.split(":", 1))
-        check_size(builder.info.dataset_size or 0, name)  # all splits are downloaded, whichever is wanted
+        check_size(builder.info.dataset_size or 0, name)  # All splits are downloaded, whichever is wanted.
         builder.download_and_prepare()
         return builder.as_dataset(split or "train")
     if (path := Path(name)).is_dir():
         return datasets.load_from_disk(name)
     readers = {".parquet": datasets.Dataset.from_parquet, ".arrow": datasets.Dataset.from_file}
     if path.suffix.lower() not in readers:
-        raise ValueError(f"{path} is compressed twice over. Unpack it first.")
+        raise ValueError(f"{path} cannot be read inside an archive. Unpack it first.")
     check_size(path.stat().st_size, name)
     return readers[path.suffix.lower()](name)
 
@@ -164,7 +169,7 @@ def _as_rows(source: Any, name: str) -> Iterable[Any]:
         raise ValueError(f"{name} has the splits {', '.join(source)}. Pass one of them.")
     sizes = {column: len(cells) for column, cells in source.items()}
     if len(set(sizes.values())) > 1:
-        raise ValueError(f"The columns differ in length: {sizes}. Give each one text a row.")
+        raise ValueError(f"The columns differ in length: {sizes}. Give each column one text per row.")
     return (dict(zip(source, cells, strict=True)) for cells in zip(*source.values(), strict=True))
 
 
@@ -172,7 +177,7 @@ def _numbered_rows(rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _file_records(path: Path, is_known_column: IsKnown, header: str, exact: bool) -> Iterator[tuple[str, Any]]:
+def _file_records(path: Path, is_known_column: ColumnTest, header: str, exact: bool) -> Iterator[tuple[str, Any]]:
     text = read_text(path)
     if suffix_of(path) in JSON_SUFFIXES or re.match(r'\s*\{\s*"', text):
         return _json_records(text, path, exact)
@@ -191,7 +196,7 @@ def _json_records(text: str, path: Path, exact: bool) -> Iterator[tuple[str, Any
                 yield f"line {number}", json.loads(line.strip() if exact else clean(line))
     except json.JSONDecodeError as error:
         line_number = number + error.lineno - 1
-        raise ValueError(f"{path}, line {line_number}: {error.msg}. Write one JSON object a line.") from None
+        raise ValueError(f"{path}, line {line_number}: {error.msg}. Write one JSON object per line.") from None
 
 
 def _delimited_records(
@@ -216,7 +221,7 @@ def _delimited_records(
             yield f"line {start + number}", dict(zip_longest(header, cells[: len(header)]))
 
 
-def _find_header(lines: list[str], path: Path, is_known_column: IsKnown, header: str) -> tuple[int, str]:
+def _find_header(lines: list[str], path: Path, is_known_column: ColumnTest, header: str) -> tuple[int, str]:
     for index, line in enumerate(lines[:MAX_TITLE_LINES]):
         delimiter = max(",;\t|" if suffix_of(path) == ".csv" else "\t,;|", key=line.count)
         if any(map(is_known_column, _header_cells(line, delimiter))):
@@ -236,12 +241,16 @@ def _csv_rows(
 
 
 def _tsv_rows(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
-    """Takes quotes as text, since a lone one would swallow the next rows, unless all are as spreadsheets write them."""
+    """Splits TSV lines into cells.
+
+    Quotes count as ordinary text, since an unmatched one would swallow the following rows. The exception is a file
+    whose quoting is exactly what a spreadsheet would write.
+    """
     try:
         rows = list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error:
         rows = []
-    if any("\t" in cell for row in rows for cell in row):  # a quotation that runs over several rows
+    if any("\t" in cell for row in rows for cell in row):  # A quotation has run over several rows.
         rows = []
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL):
         written = io.StringIO()

@@ -1,4 +1,4 @@
-"""Trains a tokenizer for a small model, or fits an existing one to its objective."""
+"""Trains a tokenizer for a small model, or adapts an existing one to the model's objective."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,9 +19,17 @@ def tokenizer_for(
     """Trains or loads a tokenizer, and adds the special tokens that the objective needs.
 
     Args:
-        documents: the text to train on.
-        name: `"bpe"` trains byte-level pieces, which lose nothing, and `"word"` takes the commonest words and the line
-            break. Any other is the model id or folder of a tokenizer to reuse.
+        objective: `"causal"`, `"masked"` or `"block_diffusion"`.
+        documents: the texts to train a new tokenizer on.
+        name: `"bpe"` trains a lossless byte-level BPE. `"word"` builds a vocabulary of the most frequent words and the
+            line break. Anything else is the model id or folder of a tokenizer to reuse.
+        vocab_size: the maximum vocabulary size of a new tokenizer.
+
+    Returns:
+        A tokenizer with BOS, EOS and padding tokens, and a mask token unless the objective is causal.
+
+    Raises:
+        ValueError: if a new tokenizer has no documents or too small a `vocab_size`.
     """
     is_new = name in MIN_VOCABULARY
     if is_new and (isinstance(documents, str) or not len(documents)):
@@ -33,14 +41,14 @@ def tokenizer_for(
         tokenizer.add_special_tokens({"mask_token": SPECIAL_TOKENS["mask_token"]})
     tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if objective != "masked":  # A prompt then starts as the documents did, and is left open.
+    if objective != "masked":  # A prompt must start as the training documents do, and must not end in EOS.
         ids = [tokenizer.bos_token_id] if objective == "causal" else special_frame(tokenizer)[0]
         start = tokenizer.convert_ids_to_tokens(ids)
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single=[*start, "$A"], pair=[*start, "$A", "$B"], special_tokens=list(zip(start, ids, strict=True))
         )
     if objective == "causal":
-        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only the latter is saved
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # Only `init_kwargs` is saved.
     return tokenizer
 
 
@@ -69,12 +77,11 @@ def _bpe_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str
 def _word_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.WordLevel())
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\n"), "removed", invert=True)
-    # Each word brings its space, since pipelines append the decoded new tokens to the prompt as they are.
+    # Each word decodes with a leading space, since pipelines append the new text directly to the prompt.
     tokenizer.decoder = decoders.Replace(Regex(r"\A(?=\S)"), " ")
-    tokenizer.train_from_iterator(
-        _lines(documents), trainers.WordLevelTrainer(vocab_size=vocab_size, show_progress=False)
-    )
-    # Numbered here: the trainer leaves a gap in the ids where the text holds a special token, as PTB holds <unk>.
+    trainer = trainers.WordLevelTrainer(vocab_size=vocab_size, show_progress=False)
+    tokenizer.train_from_iterator(_lines(documents), trainer)
+    # The ids are assigned here, because the trainer leaves a gap if the text has a special token, such as PTB's <unk>.
     by_frequency = sorted(counted := tokenizer.get_vocab(), key=counted.__getitem__)
     words = list(dict.fromkeys([*specials, *by_frequency]))[:vocab_size]
     tokenizer.model = models.WordLevel({word: index for index, word in enumerate(words)}, UNKNOWN_WORD)
@@ -82,5 +89,5 @@ def _word_tokenizer(documents: Sequence[str], vocab_size: int, specials: list[st
 
 
 def _lines(documents: Sequence[str]) -> Iterator[str]:
-    """The trainer works on its inputs in parallel, and holds several copies of each."""
+    """Splits documents into lines, since the trainer parallelises over its inputs and holds several copies of each."""
     return (line for document in documents for line in document.splitlines(keepends=True))

@@ -1,1 +1,1 @@
-"""Recipes and trainers."""
+"""Trains bridges and small language models, from a recipe or with a `Trainer`."""

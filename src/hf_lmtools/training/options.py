@@ -1,4 +1,4 @@
-"""From a recipe's settings to a trainer's arguments."""
+"""Checks a recipe's settings and turns them into a trainer's arguments."""
 
 import dataclasses
 import math
@@ -12,14 +12,14 @@ from transformers import TrainingArguments
 
 from ..models.common.loading import default_device
 
-# Fields of `TrainingArguments` that a recipe could not honour, and what to do instead.
+# A recipe cannot honour these fields of `TrainingArguments`. Each maps to the remedy that its error gives.
 NOT_IN_RECIPES = {
     "output_dir": "Set the recipe's own `output_dir`.",
     "resume_from_checkpoint": "The same command resumes an interrupted run, and `start_from` continues a bridge.",
-    **dict.fromkeys(("do_train", "do_eval", "do_predict"), "A recipe always trains, and `eval_strategy` evaluates."),
-    **dict.fromkeys(("include_for_metrics", "batch_eval_metrics"), "It needs a `compute_metrics`; use a trainer."),
+    **dict.fromkeys(("do_train", "do_eval", "do_predict"), "A recipe always trains; set `eval_strategy` instead."),
+    **dict.fromkeys(("include_for_metrics", "batch_eval_metrics"), "Use a trainer with `compute_metrics` for it."),
 }
-# Settings that decide how a run uses the machine and what it reports, by name or by the start of their names.
+# Settings whose names start like these affect only how a run uses the machine and what it reports.
 MAY_CHANGE_ON_RESUMING = (
     *("device_batch_size", "number of processes", "state_buffer_", "shard_llm", "activation_checkpointing"),
     *("gradient_checkpointing", "compile_layers", "use_cpu", "dataloader_", "ddp_", "torch_empty_cache_steps"),
@@ -29,7 +29,7 @@ MAY_CHANGE_ON_RESUMING = (
 
 
 def option(default: Any, help_text: str) -> Any:
-    """A field of `TrainingArguments`, with its help where `HfArgumentParser` looks for it."""
+    """Declares a field of `TrainingArguments`, with its help text where `HfArgumentParser` looks for it."""
     return dataclasses.field(default=default, metadata={"help": help_text})
 
 
@@ -38,25 +38,25 @@ def uses_cpu(training: dict[str, Any]) -> bool:
 
 
 def start_processes(training: dict[str, Any]) -> PartialState:
-    """Joins the other processes as Trainer would. Only the first call decides the backend and the time-out."""
+    """Initialises the process group as `Trainer` would. Only the first call sets the backend and the timeout."""
     timeout = timedelta(seconds=training.get("ddp_timeout", TrainingArguments.ddp_timeout))
     backend = {"backend": training["ddp_backend"]} if training.get("ddp_backend") else {}
     return PartialState(cpu=uses_cpu(training), timeout=timeout, **backend)
 
 
-def deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that an interrupted run must keep."""
+def fixed_on_resuming(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that must be unchanged for an interrupted run to resume."""
     return {
-        name: deciding(value) if isinstance(value, Mapping) else value
+        name: fixed_on_resuming(value) if isinstance(value, Mapping) else value
         for name, value in settings.items()
         if not name.startswith(MAY_CHANGE_ON_RESUMING) and name not in NOT_IN_RECIPES
     }
 
 
-def check_training(training: dict[str, Any], holder: type, refused: Mapping[str, str]) -> None:
-    """Checks a recipe's `training`. `refused` names further fields that would have no effect, each with its remedy."""
-    check_names("training", training, holder)
-    for name, remedy in (NOT_IN_RECIPES | dict(refused)).items():
+def check_training(training: dict[str, Any], options_class: type, unsupported: Mapping[str, str]) -> None:
+    """Validates a recipe's `training`. `unsupported` maps further fields that would have no effect to remedies."""
+    check_names("training", training, options_class)
+    for name, remedy in (NOT_IN_RECIPES | dict(unsupported)).items():
         if name in training:
             raise ValueError(f"`training.{name}` would have no effect in this recipe. {remedy}")
     if not training.get("push_to_hub") and (name := next((name for name in training if name.startswith("hub_")), "")):
@@ -64,18 +64,18 @@ def check_training(training: dict[str, Any], holder: type, refused: Mapping[str,
 
 
 def trainer_arguments(recipe: Any) -> dict[str, Any]:
-    """The recipe's `training`, over what all of its trainers share."""
+    """Returns the recipe's `training`, merged over the defaults that all recipes share."""
     shared = {"seed": recipe.seed, "use_cpu": uses_cpu(recipe.training), "save_total_limit": 2, "report_to": "none"}
     if recipe.training.get("push_to_hub"):  # Trainer would name the repository after the phase's folder.
         shared["hub_model_id"] = Path(recipe.output_dir).resolve().name
     # YAML reads the `no` of `save_strategy: no` as false.
-    typed = {name: "no" for name, value in recipe.training.items() if name.endswith("_strategy") and value is False}
-    return shared | recipe.training | typed
+    strategies = {key: "no" for key, value in recipe.training.items() if key.endswith("_strategy") and value is False}
+    return shared | recipe.training | strategies
 
 
-def check_names(section: str, options: dict[str, Any], holder: type) -> None:
-    if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(holder)}):
-        raise ValueError(f"`{section}` has no option {unknown[0]!r}. It takes the fields of {holder.__name__}.")
+def check_names(section: str, options: dict[str, Any], options_class: type) -> None:
+    if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(options_class)}):
+        raise ValueError(f"`{section}` has no option {unknown[0]!r}. It takes the fields of {options_class.__name__}.")
 
 
 def check_positive(settings: object, *names: str) -> None:
@@ -85,10 +85,10 @@ def check_positive(settings: object, *names: str) -> None:
 
 
 def batch_arguments(batch_size: int, device_batch_size: int, processes: int) -> dict[str, int]:
-    """Rows a device and accumulation steps that make exactly `batch_size`."""
-    rows, rest = divmod(batch_size, processes)
-    if rest:
-        raise ValueError(f"A `batch_size` of {batch_size} cannot be shared by {processes} processes. Use a multiple.")
+    """Returns the per-device batch size and the accumulation steps that add up to exactly `batch_size`."""
+    rows, remainder = divmod(batch_size, processes)
+    if remainder:
+        raise ValueError(f"A `batch_size` of {batch_size} is not divisible by {processes} processes. Use a multiple.")
     accumulation = next(steps for steps in range(math.ceil(rows / device_batch_size), rows + 1) if rows % steps == 0)
     return {
         "per_device_train_batch_size": rows // accumulation,

@@ -1,4 +1,4 @@
-"""What both trainers do otherwise than Transformers' own: where they resume, when they stop, and what they upload."""
+"""Defines the base class of both trainers, which changes how `Trainer` resumes, stops and uploads."""
 
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from ..hub.release import check_visibility
 from ..runtime.compiling import Compiling
 from .divergence import StopOnDivergence
 from .options import trainer_arguments
-from .run_folder import last_whole_checkpoint
+from .run_folder import last_complete_checkpoint
 
 TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
 class _CurrentIntervals(TrainerCallback):
-    """A resumed Trainer would log, evaluate and save as often as its checkpoint says, whatever its arguments do."""
+    """Makes a resumed run log, evaluate and save at the intervals in its arguments, not those in its checkpoint."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.compute_steps(args, state.max_steps)
@@ -36,7 +36,10 @@ def publish_if_asked(recipe: Any, model: Any, processor: Any, scores: dict[str, 
 
 
 class BaseTrainer(Trainer):
-    """Trainer would upload its whole folder, whose pickled arguments hold local paths and any `hub_token`."""
+    """A `Trainer` that skips incomplete checkpoints, stops on divergence, and uploads only the model's own files.
+
+    The stock `Trainer` uploads its whole folder, whose pickled arguments hold local paths and any `hub_token`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.push_in_progress: PushInProgress | None = None
@@ -45,13 +48,26 @@ class BaseTrainer(Trainer):
         self.add_callback(_CurrentIntervals)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        """`True` resumes from the last checkpoint that is whole. The default is that of the training arguments."""
+        """Trains the model, like `Trainer.train`.
+
+        Args:
+            resume_from_checkpoint: a checkpoint's folder, or `True` for the last complete checkpoint in `output_dir`.
+                The default is the training argument of the same name.
+            args: further positional arguments of `Trainer.train`.
+            kwargs: further keyword arguments of `Trainer.train`.
+
+        Returns:
+            A `TrainOutput` with the number of steps, the training loss and the run's metrics.
+
+        Raises:
+            ValueError: if there is no checkpoint to resume from, or training diverges.
+        """
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = last_complete_checkpoint(self.args.output_dir)
             if resume_from_checkpoint is None:
-                raise ValueError(f"{self.args.output_dir} has no whole checkpoint. Leave out `resume_from_checkpoint`.")
+                raise ValueError(f"No complete checkpoint in {self.args.output_dir}. Unset `resume_from_checkpoint`.")
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -78,8 +94,21 @@ class BaseTrainer(Trainer):
         private: bool | None = None,
         **options: Any,
     ) -> Any:
-        """Saves the model, and uploads it with its processor and a card. `options` are as for `hf_lmtools.publish`."""
-        pushes, self.args.push_to_hub = self.args.push_to_hub, False  # Or saving would call this again.
+        """Saves the model, and uploads it with its processor and a model card.
+
+        Args:
+            commit_message: the message of the Hub commit.
+            blocking: whether to wait for the upload to finish.
+            token: the Hub token. The default is `hub_token`.
+            revision: the branch to commit to. The default is `hub_revision`.
+            private: whether the repository is private. The default is `hub_private_repo`.
+            options: further arguments of `hf_lmtools.publish`.
+
+        Returns:
+            The upload's result, or a future for it if `blocking` is false. Other processes than the main one get
+            `None`.
+        """
+        pushes, self.args.push_to_hub = self.args.push_to_hub, False  # Otherwise, saving would call this again.
         try:
             self.save_model()
         finally:
@@ -115,7 +144,7 @@ class BaseTrainer(Trainer):
         return upload
 
     def _current_scores(self) -> dict[str, float]:
-        """Those of the weights as they are now, if these were evaluated."""
+        """Returns the evaluation scores of the current weights, or nothing if these weights were not evaluated."""
         has_best = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
         step = self.state.best_global_step if has_best else self.state.global_step
         return {

@@ -82,6 +82,13 @@ def test_a_resumed_run_ends_on_the_same_weights(tmp_path, monkeypatch, objective
         train_lm(make_recipe(tmp_path / "cut", **options))
 
 
+def test_a_dataloader_worker_gives_the_same_weights(tmp_path):
+    """Workers start by forkserver or spawn, so the packed text must be picklable."""
+    trainings = ({"use_cpu": True, "dataloader_num_workers": workers} for workers in (0, 1))
+    recipes = (make_recipe(tmp_path, max_steps=2, training=training, overwrite=True) for training in trainings)
+    assert_close(*(weights(train_lm(recipe).model) for recipe in recipes), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -13,11 +13,11 @@ def test_a_round_visits_every_row_once_a_pass_and_each_block_in_one_stretch(rows
         schedule = Schedule(rows, batch, block, passes, seed=1, world_size=world, rank=rank)
         blocks = []
         for number in range(schedule.batches_per_epoch * passes):
-            visit = schedule.visit(number)
-            assert 0 < len(visit.slots) <= batch
-            assert len(schedule.block_rows(visit.block)) <= block * batch
-            visits.update((row, visit.turn) for row in schedule.block_rows(visit.block)[visit.slots].tolist())
-            blocks.append(visit.block)
+            plan = schedule.plan(number)
+            assert 0 < len(plan.positions) <= batch
+            assert len(schedule.block_rows(plan.block)) <= block * batch
+            visits.update((row, plan.turn) for row in schedule.block_rows(plan.block)[plan.positions].tolist())
+            blocks.append(plan.block)
         assert blocks == sorted(blocks)
     assert set(visits) == {(row, turn) for row in range(rows) for turn in range(passes)}
     assert visits.total() == passes * (rows + -rows % world)
@@ -25,5 +25,5 @@ def test_a_round_visits_every_row_once_a_pass_and_each_block_in_one_stretch(rows
 
 def test_each_epoch_has_its_own_order():
     schedule = Schedule(num_rows=50, batch_size=50, block_batches=1, passes=1, seed=0)
-    first, second = (schedule.block_rows(schedule.visit(number).block).tolist() for number in (0, 1))
+    first, second = (schedule.block_rows(schedule.plan(number).block).tolist() for number in (0, 1))
     assert first != second and sorted(first) == sorted(second)

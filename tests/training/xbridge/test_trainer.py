@@ -186,7 +186,7 @@ def test_kept_states_give_the_same_steps_with_one_llm_pass(backbones, tmp_path, 
 def test_the_buffer_is_bounded_and_refilled(backbones, tmp_path, monkeypatch):
     model, processor = backbones.bridge()
     seen, sizes = count_llm_rows(model, monkeypatch), []
-    watch = [AfterStep(step, lambda: sizes.append(len(trainer.kept_states))) for step in range(1, 13)]
+    watch = [AfterStep(step, lambda: sizes.append(len(trainer.kept_states.rows))) for step in range(1, 13)]
     options = {"per_device_train_batch_size": 2, "state_buffer_rows": 4, "max_steps": -1, "num_train_epochs": 3}
     trainer = make_trainer(model, processor, tmp_path, callbacks=watch, stage=3, **options)
     trainer.train()
@@ -243,3 +243,13 @@ def test_a_bad_row_stops_training_before_the_first_step(backbones, tmp_path, fau
     with pytest.raises(ValueError, match=message):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def test_a_persistent_dataloader_worker_gives_the_same_steps(backbones, tmp_path):
+    """Workers start by forkserver or spawn, so the rows, the collator and its processor must be picklable."""
+    model, processor = backbones.bridge()
+    options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "max_steps": 2}
+    trainer = make_trainer(model, processor, tmp_path, **options)
+    trainer.train()
+    assert_close(trained(model), after_reference_steps(backbones, 1, steps=2))
+    assert trainer.get_train_dataloader().persistent_workers

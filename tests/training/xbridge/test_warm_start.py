@@ -56,8 +56,8 @@ def test_the_decoder_warm_start_lowers_the_transport_loss(backbones):
 
 
 def test_the_encoder_warm_start_holds_no_more_states_than_its_budget(backbones, monkeypatch):
-    held, gloss = [], warm_start.gloss
-    monkeypatch.setattr(warm_start, "gloss", lambda *arguments: held.append(gloss(*arguments)) or held[-1])
+    held, align_corpus = [], warm_start.align_corpus
+    monkeypatch.setattr(warm_start, "align_corpus", lambda *args: held.append(align_corpus(*args)) or held[-1])
     for gib in (1, 2**-17):
         warm_start_encoder(*backbones.bridge(), Corpus(ENGLISH, {"de": GERMAN}), steps=1, max_gib=gib)
     whole, bounded = (states.nbytes for states, _ in held)

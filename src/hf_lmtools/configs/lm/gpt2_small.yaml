@@ -1,4 +1,4 @@
-# GPT-2 small's shape and tokenizer, for a GPU. Its learning rate is not tuned.
+# Trains a model with GPT-2 small's shape and tokenizer on a GPU. The learning rate is not tuned.
 tokenizer: openai-community/gpt2
 model: {hidden_size: 768, num_hidden_layers: 12, num_attention_heads: 12}
 sequence_length: 1024

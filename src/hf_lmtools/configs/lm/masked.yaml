@@ -1,3 +1,3 @@
-# A small encoder for fill-mask, feature extraction and classification. It has few targets a row, so it reads more.
+# Trains a small encoder for fill-mask, feature extraction and classification.
 objective: masked
-epochs: 3
+epochs: 3  # Masking gives few targets per row, so it needs more epochs.

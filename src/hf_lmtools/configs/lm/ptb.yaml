@@ -1,4 +1,4 @@
-# Word-level Penn Treebank on two cores: a tied causal model of 5.7M parameters.
+# Trains a causal model with tied embeddings and 5.7M parameters on word-level Penn Treebank. Two cores are enough.
 tokenizer: word
 vocab_size: 10004
 document: file

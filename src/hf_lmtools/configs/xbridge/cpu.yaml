@@ -1,4 +1,5 @@
-# About ten minutes on two cores, with a small translator and an LLM of the size of SmolLM2-135M.
+# Trains a bridge in about ten minutes on two cores, with a small translator and an LLM the size of SmolLM2-135M.
+# Add --translator and --languages, and --data if you have some.
 llm: HuggingFaceTB/SmolLM2-135M-Instruct
 validation_sentences: 24
 warm_start: {encoder_steps: 2000, decoder_steps: 500}

@@ -1,4 +1,4 @@
-# The recipe of Bu and Feng (arXiv 2603.17512). Add --data for stage 1 and --task_data for stages 2 and 3.
+# Follows the recipe of Bu and Feng (arXiv 2603.17512). Add --data for stage 1 and --task_data for stages 2 and 3.
 translator: facebook/nllb-200-distilled-1.3B
 llm: meta-llama/Meta-Llama-3-8B
 languages: [bn, de, es, fr, ja, ru, sw, th, zh]
@@ -18,5 +18,5 @@ warm_start: {encoder_steps: 0, decoder_steps: 0}
 stage1: {learning_rate: 2.0e-5, batch_size: 128, device_batch_size: 16, epochs: 3}
 stage2: {learning_rate: 2.0e-5, batch_size: 128, device_batch_size: 8, epochs: 3}
 stage3: {learning_rate: 2.0e-5, batch_size: 128, device_batch_size: 8, epochs: 3, state_passes: 1}
-# The paper gives no more of the optimiser, so the rest are Trainer's defaults.
+# The paper gives no other optimiser settings, so these are Trainer's defaults.
 training: {adam_beta2: 0.999, warmup_steps: 0}

@@ -1,1 +1,1 @@
-"""Training the small model family."""
+"""Trains the small model family."""

@@ -1,4 +1,4 @@
-"""All that a small model's training depends on. Defaults live here; YAML files and flags hold only what differs."""
+"""Defines the settings for training a small model. YAML files and flags hold only what differs from the defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,28 +17,32 @@ DEFAULT_SHAPE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_head
 
 @dataclass
 class LMRecipe:
-    """Trains a small language model from scratch.
+    """Describes how to train a small language model from scratch.
 
     Args:
-        output_dir: where the model and its tokenizer are saved. An interrupted run in it is resumed.
+        output_dir: the folder that the model and its tokenizer are saved in. An interrupted run in it is resumed.
         data: a text file, a folder of .txt files, a table (JSONL, CSV, Parquet) or hub:owner/name[:subset][@split].
-        validation_data: like data; by default, the end of data is held out.
-        document: what a document is in a text file: a line, a paragraph or the file. None sees another.
-        text_column: a table's column of text.
-        tokenizer: bpe or word to train one; else the model id or folder of one to reuse.
-        vocab_size: the most tokens of a trained tokenizer.
+        validation_data: validation text, in the same forms as data. By default, the end of data is held out.
+        document: what counts as one document in a text file: line, paragraph or file. Documents do not attend to each
+            other.
+        text_column: the column that holds the text in a table.
+        tokenizer: bpe or word to train a new tokenizer, or the model id or folder of one to reuse.
+        vocab_size: the maximum vocabulary size of a new tokenizer.
         objective: causal, masked or block_diffusion.
         model: fields of LMToolsConfig. The default shape is 4 layers of width 256.
-        sequence_length: tokens a row.
-        batch_size: rows an optimiser step, over all devices.
-        device_batch_size: the most rows on one device at once; gradients accumulate to make up the rest.
-        epochs: passes over the data.
-        max_steps: optimiser steps, in place of epochs.
-        learning_rate: the peak rate.
-        weight_decay: many passes over little text want more.
+        sequence_length: the number of tokens per row.
+        batch_size: the number of rows per optimiser step, over all devices.
+        device_batch_size: the maximum number of rows on one device at once. Gradient accumulation makes up the rest.
+        epochs: the number of passes over the data.
+        max_steps: the number of optimiser steps. It overrides epochs.
+        learning_rate: the peak learning rate.
+        weight_decay: the weight decay. Raise it for many epochs over little text.
         training: further fields of LMTrainingArguments.
-        seed: for the weights, the order of the data and the noise.
-        overwrite: replaces what output_dir holds of an earlier run.
+        seed: the seed for the initial weights, the order of the data and the masking noise.
+        overwrite: whether to replace an earlier run in output_dir.
+
+    Raises:
+        ValueError: if a setting is unknown, out of range, or would have no effect.
     """
 
     output_dir: str
@@ -62,25 +66,25 @@ class LMRecipe:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        check_positive(
-            self, "sequence_length", "batch_size", "device_batch_size", "epochs", "max_steps", "learning_rate"
-        )
+        check_positive(self, "sequence_length", "batch_size", "device_batch_size")
+        check_positive(self, "epochs", "max_steps", "learning_rate")
         check_names("model", self.model, LMToolsConfig)
-        refused = {
+        unsupported = {
             "num_train_epochs": "Set `epochs`.",
             "train_sampling_strategy": "Rows are equally long, and are shuffled anew in each pass.",
         }
         if self.training.get("muon", LMTrainingArguments.muon):
-            refused |= dict.fromkeys(("optim", "optim_args", "optim_target_modules"), "Set `training.muon` to false.")
-        check_training(self.training, LMTrainingArguments, refused)
+            optimizer_fields = ("optim", "optim_args", "optim_target_modules")
+            unsupported |= dict.fromkeys(optimizer_fields, "Set `training.muon` to false.")
+        check_training(self.training, LMTrainingArguments, unsupported)
         if self.objective not in TASK_CLASSES:
             raise ValueError(f"`objective` is {self.objective!r}. Use one of {list(TASK_CLASSES)}.")
         if taken := sorted(self.model.keys() & {"objective", "vocab_size", *TOKEN_FIELDS}):
             raise ValueError(f"`model` cannot set {taken[0]!r}. The recipe's `objective` and its tokenizer decide it.")
-        check_row_length(self.sequence_length, self.model_config())  # a bad shape shows before any text is read
+        check_row_length(self.sequence_length, self.model_config())  # This rejects a bad shape before text is read.
 
     def unused_options(self) -> dict[str, str]:
-        """The options that this run has no use for, each with the reason."""
+        """Returns the options that have no effect on this run, each with the reason."""
         reasons = {
             ("epochs",): self.max_steps is not None and "`max_steps` decides the run's length; set that to null",
             ("vocab_size",): self.tokenizer not in MIN_VOCABULARY and "the tokenizer is reused as it is",
@@ -91,6 +95,14 @@ class LMRecipe:
         return unused | unused_reading_options(self.text_column, self.data, self.validation_data)
 
     def model_config(self, tokenizer: PreTrainedTokenizerBase | None = None) -> LMToolsConfig:
+        """Builds the config of the model that this recipe trains.
+
+        Args:
+            tokenizer: the tokenizer that sets the vocabulary size and the special token ids, if there is one yet.
+
+        Returns:
+            The default shape, with the recipe's `model` fields and objective applied.
+        """
         fields: dict[str, Any] = DEFAULT_SHAPE | {"max_position_embeddings": self.sequence_length} | self.model
         fields["objective"] = self.objective
         return LMToolsConfig(**fields) if tokenizer is None else LMToolsConfig.for_tokenizer(tokenizer, **fields)

@@ -1,4 +1,4 @@
-"""Carries out a recipe: reads the text, makes a tokenizer, trains, and saves the model."""
+"""Runs a small model's recipe: reads the text, makes a tokenizer, trains the model and saves it."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from accelerate import PartialState
 from transformers import PreTrainedTokenizerBase, default_data_collator, set_seed
 
 from ...data.cache import digest
-from ...data.documents import hold_out, read_documents, tidied
+from ...data.documents import cleaned_as_in_first_release, hold_out, read_documents
 from ...data.packed_text import PackedText, ShuffledPasses
 from ...data.tokenization import tokenizer_for
 from ...models.lmtools.modeling_lmtools import LMToolsWithHead, model_for
@@ -23,21 +23,46 @@ from .validation import loss_per_token
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINTS, MIN_STEPS_BETWEEN_CHECKPOINTS, LOGS = 10, 50, 50
+CHECKPOINTS_PER_RUN, MIN_STEPS_BETWEEN_CHECKPOINTS, LOGS_PER_RUN = 10, 50, 50
 
 
 @dataclass
 class LMTrainingResult:
+    """Holds what `train_lm` returns."""
+
     model: LMToolsWithHead
     tokenizer: PreTrainedTokenizerBase
     scores: dict[str, float]
-    """The validation `loss` in nats a token, and its exponential, `perplexity`. Empty if no text was held out."""
+    """The validation `loss` in nats per token and its `perplexity`. It is empty if no text was held out."""
     history: list[dict[str, float]]
-    """Trainer's log."""
+    """The trainer's `log_history`."""
 
 
 def train_lm(recipe: LMRecipe) -> LMTrainingResult:
-    """Trains the model that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
+    """Trains a small language model from scratch, and saves it with its tokenizer in `recipe.output_dir`.
+
+    If the folder holds an interrupted run with the same settings, that run is resumed.
+
+    Args:
+        recipe: the data, the model's shape and the training settings.
+
+    Returns:
+        An object with the trained `model`, its `tokenizer`, the validation `scores` (`loss` and `perplexity`), and the
+        trainer's log as `history`.
+
+    Raises:
+        FileExistsError: if the folder already holds a model and `overwrite` is not set, or another run is using it.
+        ValueError: if the data is unusable, an interrupted run had other settings, or training diverges.
+
+    Example:
+        ```python
+        from hf_lmtools import LMRecipe, train_lm
+
+        shape = {"hidden_size": 64, "num_hidden_layers": 2}
+        recipe = LMRecipe("small-lm", data="text.txt", model=shape, sequence_length=32, batch_size=8, max_steps=10)
+        print(train_lm(recipe).scores)
+        ```
+    """
     start_processes(recipe.training)
     with RunFolder(recipe.output_dir, recipe.overwrite).claimed() as folder:
         result = _train(recipe, folder)
@@ -55,8 +80,8 @@ def _train(recipe: LMRecipe, folder: RunFolder) -> LMTrainingResult:
     steps = recipe.max_steps or math.ceil(recipe.epochs * len(text) / recipe.batch_size)
     arguments = _arguments(recipe, folder, steps, validation is not None)
 
-    by_content = ("output_dir", "overwrite", "data", "validation_data", "tokenizer")
-    settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
+    not_compared = ("output_dir", "overwrite", "data", "validation_data", "tokenizer")
+    settings = {name: value for name, value in vars(recipe).items() if name not in not_compared}
     contents = {"data": digest([documents, held_out]), "tokenizer": digest(tokenizer.get_vocab())}
     folder.open(settings | contents, tokenizer, config)
 
@@ -69,7 +94,7 @@ def _train(recipe: LMRecipe, folder: RunFolder) -> LMTrainingResult:
     trainer.train(resume_from_checkpoint=folder.last_checkpoint("lm"))
     trainer.save_state()
     model = trainer.trained_model().eval()
-    model.config.use_cache = config.use_cache  # Trainer turns it off
+    model.config.use_cache = config.use_cache  # Trainer turns it off.
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     check_losses({"loss": losses[-1]} if losses else {}, "by its end")
     scores = {}
@@ -82,7 +107,7 @@ def _train(recipe: LMRecipe, folder: RunFolder) -> LMTrainingResult:
 
 
 def _read(recipe: LMRecipe, earlier_settings: dict[str, Any] | None) -> tuple[list[str], list[str]]:
-    """Returns the training and the held-out documents. A run that the first release began gets them as it had them."""
+    """Returns the training and validation documents, cleaned as the first release did if it started this run."""
     sources = [source for source in (recipe.data, recipe.validation_data) if source is not None]
     parts = [read_documents(source, recipe.document, recipe.text_column) for source in sources]
 
@@ -90,14 +115,15 @@ def _read(recipe: LMRecipe, earlier_settings: dict[str, Any] | None) -> tuple[li
         return hold_out(parts[0]) if len(parts) == 1 else (parts[0], parts[1])
 
     if earlier_settings is not None:
-        as_then = split([tidied(part, source, recipe.text_column) for part, source in zip(parts, sources, strict=True)])
-        if digest(as_then) == earlier_settings["data"]:
-            return as_then
+        pairs = zip(parts, sources, strict=True)
+        cleaned = split([cleaned_as_in_first_release(part, source, recipe.text_column) for part, source in pairs])
+        if digest(cleaned) == earlier_settings["data"]:
+            return cleaned
     return split(parts)
 
 
 def _arguments(recipe: LMRecipe, folder: RunFolder, steps: int, validates: bool) -> LMTrainingArguments:
-    between_checkpoints = max(steps // CHECKPOINTS, MIN_STEPS_BETWEEN_CHECKPOINTS)
+    between_checkpoints = max(steps // CHECKPOINTS_PER_RUN, MIN_STEPS_BETWEEN_CHECKPOINTS)
     arguments: dict[str, Any] = {
         "output_dir": str(folder.work / "lm"),
         "max_steps": steps,
@@ -106,7 +132,7 @@ def _arguments(recipe: LMRecipe, folder: RunFolder, steps: int, validates: bool)
         "eval_strategy": "steps" if validates else "no",
         "eval_steps": between_checkpoints,
         "save_steps": between_checkpoints,
-        "logging_steps": max(steps // LOGS, 1),
+        "logging_steps": max(steps // LOGS_PER_RUN, 1),
         **batch_arguments(recipe.batch_size, recipe.device_batch_size, PartialState().num_processes),
     }
     return LMTrainingArguments(**arguments | trainer_arguments(recipe))

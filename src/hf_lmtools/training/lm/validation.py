@@ -1,4 +1,4 @@
-"""Scoring held-out text on the same noise each time."""
+"""Scores held-out text with the same masking noise each time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from ...data.packed_text import PackedText
 
 @contextmanager
 def same_noise(device: torch.device) -> Iterator[None]:
-    """Makes evaluations comparable, and leaves the training's random numbers as they would be without them."""
+    """Fixes the seed so that evaluations are comparable, and restores the training's random state afterwards."""
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(0)
         yield
@@ -20,7 +20,18 @@ def same_noise(device: torch.device) -> Iterator[None]:
 
 @torch.no_grad()
 def loss_per_token(model: PreTrainedModel, text: PackedText, batch_size: int = 32) -> float:
-    """The summed loss over `text.num_tokens`, in nats. Trainer's `eval_loss` is a mean over batches instead."""
+    """Computes a model's loss over a whole text, weighting every token equally.
+
+    `Trainer`'s `eval_loss` is a mean over batches instead. The masking noise is the same on every call.
+
+    Args:
+        model: a model with a language modelling head.
+        text: the packed text to score.
+        batch_size: the number of rows per forward pass.
+
+    Returns:
+        The summed loss divided by `text.num_tokens`, in nats. Its exponential is a causal model's perplexity.
+    """
     total, was_training = torch.zeros((), device=model.device), model.training
     model.eval()
     with same_noise(model.device):

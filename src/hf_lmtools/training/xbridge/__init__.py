@@ -1,1 +1,1 @@
-"""Training a bridge."""
+"""Trains a bridge."""

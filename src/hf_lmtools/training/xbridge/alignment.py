@@ -1,4 +1,4 @@
-"""Finds, for the tokens of one text, the tokens of another that say the same."""
+"""Aligns each token of a source sentence with the English token that means the same."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,33 +16,33 @@ from ...models.xbridge.vocabularies import EncoderVocabulary, Vocabulary
 from ...runtime.batching import batches_by_length
 from ...text.languages import ENGLISH
 
-MAX_LINKS = 32  # a token, or memory would grow with the square of the sentences' length
+MAX_LINKS = 32  # Without a limit per token, memory would grow with the square of the sentence length.
 TEMPERATURE = 0.1
 SENTENCES_PER_BATCH = 128
 NO_TOKEN = -1
 
 
-class Gloss(NamedTuple):
-    """For every token of one side of a corpus: its id, and the LLM's id that it stands for."""
+class Alignment(NamedTuple):
+    """Holds each encoder token id of one language, and the LLM token id that it is aligned with or `NO_TOKEN`."""
 
     ids: Tensor
     llm_ids: Tensor
 
 
 def token_counts(processor: XBridgeProcessor, corpus: Corpus) -> Tensor:
-    """The encoder's tokens in each text, `(sides, sentences)`, with English as the first side."""
+    """Counts the encoder's tokens in each text. The shape is `(languages, sentences)`, with English first."""
     sides, sources = {ENGLISH: corpus.english, **corpus.sources}, processor.encoder_vocabulary.sources
     return torch.tensor([list(map(len, sources(texts, [tag] * len(texts)))) for tag, texts in sides.items()])
 
 
 @torch.no_grad()
-def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[Tensor, dict[str, Gloss]]:
-    """Returns the encoder's states of all sides end to end, and each side's gloss. English is the first side."""
+def align_corpus(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[Tensor, dict[str, Alignment]]:
+    """Returns the encoder's hidden states for all languages, concatenated with English first, and each alignment."""
     vocabulary = processor.encoder_vocabulary
     sides = {ENGLISH: corpus.english, **corpus.sources}
-    # The states are written straight into one tensor, since joining their parts would hold them twice.
+    # The states are written straight into one tensor, since concatenating them would need twice the memory.
     *starts, total = [0, *token_counts(processor, corpus).sum(1).cumsum(0).tolist()]
-    next_place, all_states = dict(zip(sides, starts, strict=True)), torch.empty(0)
+    next_offset, all_states = dict(zip(sides, starts, strict=True)), torch.empty(0)
     ids_of: dict[str, list[Tensor]] = {language: [] for language in sides}
     is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
     links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
@@ -53,33 +53,29 @@ def gloss(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> tuple[T
             sources = vocabulary.sources([texts[index] for index in batch], [language] * len(batch))
             ids, mask = on_device(model, pad_ids(sources, vocabulary.pad_id))
             states, mask = model.encode(ids, mask), mask.bool()
-            lead, tail = map(len, vocabulary.source_frame(language))
-            is_text = F.pad(length_mask(mask.sum(1) - tail), (0, tail)) & (mask.cumsum(1) > lead)
-            centred = states.float() - states[is_text].float().mean(0)  # the mean says which language, not which word
+            prefix, suffix = map(len, vocabulary.source_frame(language))
+            is_text = F.pad(length_mask(mask.sum(1) - suffix), (0, suffix)) & (mask.cumsum(1) > prefix)
+            centred = states.float() - states[is_text].float().mean(0)  # The mean encodes the language, not the word.
             if language == ENGLISH:
-                pooled = F.normalize(
-                    pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary), dim=-1
-                )
-            cosines = F.normalize(centred, dim=-1) @ pooled.mT
+                pooled = pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary)
+            cosines = F.normalize(centred, dim=-1) @ F.normalize(pooled, dim=-1).mT
             links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
             links_of[language].append(tuple(tensor.cpu() for tensor in links))
             if not len(all_states):
                 all_states = states.new_empty(total, states.shape[-1])
-            start, next_place[language] = next_place[language], next_place[language] + int(mask.sum())
-            all_states[start : next_place[language]] = states[mask]
+            start, next_offset[language] = next_offset[language], next_offset[language] + int(mask.sum())
+            all_states[start : next_offset[language]] = states[mask]
             ids_of[language].append(ids[mask])
             is_text_of[language].append(is_text[mask].cpu())
 
-    glosses = {}
+    alignments = {}
     for language in sides:
-        is_first_link, source_id, english_id, cosine = (
-            torch.cat(parts) for parts in zip(*links_of.pop(language), strict=True)
-        )
+        is_first_link, source_id, english_id, cosine = map(torch.cat, zip(*links_of.pop(language), strict=True))
         is_text = torch.cat(is_text_of[language])
         chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
         llm_ids = torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen).to(model.device)
-        glosses[language] = Gloss(torch.cat(ids_of[language]), llm_ids)
-    return all_states, glosses
+        alignments[language] = Alignment(torch.cat(ids_of[language]), llm_ids)
+    return all_states, alignments
 
 
 def on_device(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -87,12 +83,12 @@ def on_device(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Te
 
 
 def pool_onto_llm_tokens(english: Sequence[str], states: Tensor, encoder: EncoderVocabulary, llm: Vocabulary) -> Tensor:
-    """For each of the LLM's tokens, the mean of the encoder's `states` that cover the same characters.
+    """Averages the encoder's `states` onto the LLM's tokens, weighted by the characters that they share.
 
-    Returns `(batch, LLM tokens, hidden)`, with zeros for padding and for tokens that nothing covers.
+    The result is `(batch, LLM tokens, hidden)`, with zeros for padding and for tokens that overlap no encoder token.
     """
-    lead = [(0, 0)] * len(encoder.source_frame(ENGLISH)[0])
-    encoder_start, encoder_end = _padded_spans([lead + spans for spans in encoder.spans(english)])
+    prefix = [(0, 0)] * len(encoder.source_frame(ENGLISH)[0])
+    encoder_start, encoder_end = _padded_spans([prefix + spans for spans in encoder.spans(english)])
     llm_start, llm_end = _padded_spans(llm.spans(english))
     overlap = llm_end[..., None].minimum(encoder_end[:, None]) - llm_start[..., None].maximum(encoder_start[:, None])
     weights = F.normalize(overlap.clamp(min=0).float(), p=1, dim=-1).to(states.device)
@@ -108,9 +104,10 @@ def _padded_spans(rows: list[list[tuple[int, int]]]) -> tuple[Tensor, Tensor]:
 def candidate_links(
     cosines: Tensor, source_ids: Tensor, source_mask: Tensor, english_ids: Tensor, english_mask: Tensor
 ) -> tuple[Tensor, ...]:
-    """Links each source token to its nearest English tokens, given `cosines` of `(batch, source, English)`.
+    """Links each source token to its nearest English tokens, given `cosines` of shape `(batch, source, English)`.
 
-    Returns, for each link, whether it is its token's first, the two ids and the cosine.
+    Returns four flat tensors with one entry per link: whether it is the first link of its source token, the source id,
+    the English id and the cosine.
     """
     nearest = cosines.masked_fill(~english_mask[:, None], -torch.inf).topk(min(MAX_LINKS, cosines.shape[-1]))
     linked = source_mask[..., None] & nearest.values.isfinite()
@@ -121,8 +118,8 @@ def candidate_links(
 def best_links(token: Tensor, source_id: Tensor, english_id: Tensor, cosine: Tensor, rounds: int = 2) -> Tensor:
     """Chooses an English id for each source token, from candidate links given as four flat tensors.
 
-    Cosines alone mislink rare words, and most words where the encoder keeps languages apart. So they serve as the
-    prior of IBM Model 1 (Brown et al., 1993), which learns over the whole corpus which ids occur together.
+    Cosines alone misalign rare words, and most words if the encoder keeps languages apart. So they serve as the prior
+    of IBM Model 1 (Brown et al., 1993), which learns over the whole corpus which ids occur together.
     """
     prior = (cosine / TEMPERATURE).exp()
     vocabulary_size = int(english_id.max()) + 1
@@ -131,7 +128,7 @@ def best_links(token: Tensor, source_id: Tensor, english_id: Tensor, cosine: Ten
     score = prior
     for _ in range(rounds):
         counts = pair.bincount(score / token.bincount(score)[token])
-        # The added one keeps rare English tokens from collecting every source token near them.
+        # Add-one smoothing keeps a rare English token from attracting every source token near it.
         score = prior * (counts / (pair_english.bincount(counts)[pair_english] + 1))[pair]
     top = score.new_zeros(int(token[-1]) + 1).scatter_reduce(0, token, score, "amax")
     chosen = score == top[token]

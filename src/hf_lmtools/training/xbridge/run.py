@@ -1,10 +1,10 @@
-"""Carries out a recipe: reads and checks the data, completes it, trains each phase, and saves the bridge."""
+"""Runs a bridge's recipe: reads and completes the data, trains each phase, and saves the bridge."""
 
 import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -39,15 +39,50 @@ PROFILE_ROWS = 50_000
 
 @dataclass
 class TrainingResult:
+    """Holds what `train_bridge` returns."""
+
     model: Bridge
     processor: XBridgeProcessor
     validation: Corpus
     scores: dict[str, dict[str, float]]
-    """The last validation of each phase, and each route's score for each side of each language."""
+    """The last validation scores of each phase, and each route's score for each side of each language."""
 
 
 def train_bridge(recipe: Recipe) -> TrainingResult:
-    """Trains the bridge that `recipe` describes and saves it in `recipe.output_dir`, resuming any earlier attempt."""
+    """Trains a bridge, chooses its routes, and saves it with its processor in `recipe.output_dir`.
+
+    If the folder holds an interrupted run with the same settings, that run is resumed.
+
+    Args:
+        recipe: the backbones, the data and the settings of each phase.
+
+    Returns:
+        An object with the trained `model`, its `processor`, the `validation` corpus, and the `scores` of each phase and
+        route.
+
+    Raises:
+        FileExistsError: if the folder already holds a model and `overwrite` is not set, or another run is using it.
+        ValueError: if the data is unusable, an interrupted run had other settings, or training diverges.
+
+    Example:
+        ```python
+        from hf_lmtools import Phase, Recipe, WarmStart, train_bridge
+
+        # These few steps only try out the set-up. Leave out the last four arguments for a real run.
+        recipe = Recipe(
+            output_dir="trial-bridge",
+            translator="facebook/nllb-200-distilled-600M",
+            llm="HuggingFaceTB/SmolLM2-135M-Instruct",
+            data="corpus/train",
+            languages=["de", "fr"],
+            warm_start=WarmStart(texts=100, encoder_steps=2, decoder_steps=2),
+            stage1=Phase(batch_size=4, max_steps=2),
+            stage1_decoder=Phase(batch_size=4, max_steps=2),
+            route_rows=0,
+        )
+        print(train_bridge(recipe).scores)
+        ```
+    """
     state = start_processes(recipe.training)
     with RunFolder(recipe.output_dir, recipe.overwrite).claimed(recipe.backbones) as folder:
         result = _train(recipe, folder, state)
@@ -59,23 +94,23 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
     processor, earlier_languages = _processor(recipe)
     phases = plan_phases(recipe, processor.use_decoder, folder, state.num_processes)
     last_task = "translate" if recipe.task_data is None else "answer"
-    warms = recipe.start_from is None and recipe.warm_start.encoder_steps > 0
+    has_warm_start = recipe.start_from is None and recipe.warm_start.encoder_steps > 0
     if recipe.lora is not None:
         lora_config(recipe.lora)
-    data = RecipeData.read(recipe, processor, recipe.languages or earlier_languages)
+    data = RecipeData(recipe, processor, recipe.languages or earlier_languages)
 
     set_seed(recipe.seed)
     model = _model(recipe).to(state.device)
     folder.check_keeps({role: record["name"] for role, record in model.config.backbones.items()})
     corpus, validation, splits = Corpus([]), Corpus([]), {}
-    if warms or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
+    if has_warm_start or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
         corpus, validation = data.translations(model)
         splits["translate"] = data.translation_split(model, corpus, validation)
     if last_task == "answer":
         splits["answer"] = data.task_split(model)
     folder.open(_settings(recipe, model, [vars(corpus), data.task_rows]), processor, model.config)
 
-    if warms and not folder.load_if_finished("warm_start", model):
+    if has_warm_start and not folder.load_if_finished("warm_start", model):
         sample = corpus.sample(math.ceil(recipe.warm_start.texts / (len(corpus.sources) + 1)), recipe.seed)
         gib = recipe.training.get("state_buffer_gib", STATE_BUFFER_GIB)
         warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed, gib)
@@ -83,13 +118,11 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
     for name, (task, arguments) in phases.items():
         if task == last_task and name in ("stage1", "stage2"):
             _prepare_encoder_side(model, recipe, is_new_task=task != processor.task)
-        processor.task, split = task, splits[task]
+        processor.task = task
         if not folder.load_if_finished(name, model):
             logger.info("Training %s", name)
-            checkpoint = folder.last_checkpoint(name)
-            folder.mark_finished(
-                name, model, train_phase(model, processor, arguments, split.training, split.validation, checkpoint)
-            )
+            phase_scores = train_phase(model, processor, arguments, splits[task], folder.last_checkpoint(name))
+            folder.mark_finished(name, model, phase_scores)
     scores = {name: folder.scores(name) for name in phases}
 
     processor.task = last_task
@@ -104,7 +137,7 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
 
 
 def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
-    """Also returns the languages of the bridge that the recipe starts from."""
+    """Returns the processor, and the languages of the `start_from` bridge if there is one."""
     if recipe.start_from is None:
         options: dict[str, Any] = {"use_chat_template": recipe.use_chat_template, "prompts": recipe.prompts}
         options |= {"use_decoder": recipe.bridge.get("use_decoder", True), "split_sentences": recipe.split_sentences}
@@ -129,11 +162,10 @@ def _model(recipe: Recipe) -> Bridge:
 
 
 def _fit_language_profiles(processor: XBridgeProcessor, splits: list[Split]) -> None:
-    """Lets the bridge detect each of its languages, whether or not a general identifier knows it."""
+    """Fits a detection profile per language, so that the bridge detects even those that the identifier lacks."""
     texts = defaultdict(list)
-    for row in (
-        row for split in splits for rows in (split.routing, split.training) for row in islice(rows, PROFILE_ROWS)
-    ):
+    parts = (islice(rows, PROFILE_ROWS) for split in splits for rows in (split.routing, split.training))
+    for row in chain.from_iterable(parts):
         texts[row["src_lang"]].append(row["source"])
         texts[ENGLISH].append(row["english"])
     fitted = {language: fit_profile(sources, general_label) for language, sources in texts.items()}
@@ -142,16 +174,16 @@ def _fit_language_profiles(processor: XBridgeProcessor, splits: list[Split]) -> 
 
 def _prepare_encoder_side(model: Bridge, recipe: Recipe, is_new_task: bool) -> None:
     if is_new_task and (offsets := model.encoder_mapping.prompt_offsets) is not None:
-        offsets.data.zero_()  # they were learned for another prompt, and tell the LLM to repeat what it reads
+        offsets.data.zero_()  # They were learned for another prompt, and make the LLM repeat its input.
     if recipe.lora is not None and model.llm_lora is None:
         set_seed(recipe.seed)
         model.add_llm_lora(**recipe.lora)
 
 
 def _settings(recipe: Recipe, model: Bridge, data: object) -> dict[str, Any]:
-    """What must be the same for a run to resume. Data and models count by content, not by name."""
-    by_content = ("output_dir", "overwrite", "data", "validation_data", "task_data", *recipe.backbones)
-    settings = {name: value for name, value in vars(recipe).items() if name not in by_content}
+    """Returns the settings that must match for a run to resume. Data and models are compared by content, not name."""
+    not_compared = ("output_dir", "overwrite", "data", "validation_data", "task_data", *recipe.backbones)
+    settings = {name: value for name, value in vars(recipe).items() if name not in not_compared}
     settings["start_from"] = recipe.start_from and weight_checksum(model.encoder_mapping)
     checksums = {role: record["checksum"] for role, record in model.config.backbones.items()}
     return settings | checksums | {"data": digest(data)}

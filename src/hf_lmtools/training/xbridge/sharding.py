@@ -1,4 +1,4 @@
-"""FSDP2 for a bridge: the frozen LLM's layers are sharded, and the small trained parts stay whole under DDP."""
+"""Shards the frozen LLM's layers with FSDP2, while the small trained parts are replicated with DDP."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 
 
 def shard_llm(bridge: XBridgeForConditionalGeneration, device: torch.device) -> None:
-    """From now on, all processes must run the LLM equally often. Each layer is gathered while it runs."""
+    """Shards each of the LLM's layers over the processes, which must then all run the LLM equally often."""
     llm = bridge.llm
     if is_sharded(llm):
         return
     if is_quantised(llm) or is_spread(llm) or bridge.has_adapter or bridge.holds_weights_of("llm"):
         raise ValueError(
-            "`shard_llm` takes a frozen LLM as its name loads it: not quantised, spread by a `device_map`, bundled, "
-            "changed or under `get_peft_model`. Leave the option out, or load the LLM plainly."
+            "`shard_llm` needs an unmodified, frozen LLM: not quantised, spread by a `device_map`, bundled, changed or "
+            "wrapped by `get_peft_model`. Leave the option out, or load the LLM by its name alone."
         )
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     for layer in llm.get_submodule(bridge.executor.layers_name):
@@ -29,8 +29,8 @@ def shard_llm(bridge: XBridgeForConditionalGeneration, device: torch.device) -> 
     llm.has_sharded_layers = True
 
 
-def replicate_the_rest(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """Accelerate refuses DDP for a model with any sharded weight."""
+def wrap_in_ddp(model: nn.Module, **options: Any) -> DistributedDataParallel:
+    """Wraps the model in DDP, ignoring its sharded weights. Accelerate refuses DDP for a model that has any."""
     sharded = [name for name, weight in model.named_parameters() if isinstance(weight, DTensor)]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sharded)
     return DistributedDataParallel(model, **options)

@@ -1,4 +1,4 @@
-"""A Trainer for one stage of a bridge."""
+"""Defines the `Trainer` for one stage of a bridge."""
 
 import math
 import sys
@@ -28,56 +28,77 @@ from ..options import check_positive, option
 from ..trainer import BaseTrainer
 from .kept_states import STATE_BUFFER_GIB, KeptStates, rows_that_fit
 from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
-from .sharding import replicate_the_rest, shard_llm
+from .sharding import shard_llm, wrap_in_ddp
 from .validation import score_outputs
 from .warm_start import warm_start_decoder
 
 
 @dataclass
 class XBridgeTrainingArguments(TrainingArguments):
-    """`TrainingArguments`, and what is particular to a bridge."""
+    """Extends `TrainingArguments` with the options of `XBridgeTrainer`. Each field's `help` describes it.
 
-    stage: int | None = option(None, "The paper's stage to train. By default, the model's current one.")
-    side: str | None = option(None, "In stage 1, trains only this side: encoder or decoder.")
-    state_passes: int | None = option(
-        None,
-        "For the decoder side alone, passes over the kept LLM states before they go. By default, one per epoch.",
-    )
-    state_buffer_rows: int = option(4096, "For the decoder side alone, the most rows whose states a process keeps.")
-    state_buffer_gib: float = option(STATE_BUFFER_GIB, "The most memory that those states, or a warm start's, take.")
-    decoder_warm_start_steps: int = option(
-        0, "Steps of regression that fit a new decoder mapping on the first kept states."
-    )
-    scored_rows: int = option(64, "Validation rows whose generated answers are scored at each evaluation.")
-    shown_rows: int = option(2, "Validation rows whose answers are printed at each evaluation.")
-    predict_with_generate: bool = option(False, "Hands `compute_metrics` generated ids, and the targets' as labels.")
-    generation_max_length: int | None = option(None, "The most tokens of an English answer there.")
-    generation_num_beams: int | None = option(None, "The LLM's beams there.")
-    compile_layers: bool | None = option(None, "By default, when the run is long enough to earn it back.")
-    shard_llm: bool = option(False, "On several processes, shards the frozen LLM's layers with FSDP2.")
-    logging_nan_inf_filter: bool = option(False, "Checking each loss waits for the GPU, and hides a divergence.")
-    remove_unused_columns: bool = option(False, "Rows hold text, all of which the collator needs.")
-    ddp_find_unused_parameters: bool | None = option(False, "Each stage uses all that it trains.")
-    ddp_broadcast_buffers: bool | None = option(False, "No buffer changes in training.")
+    The `state_` options and `decoder_warm_start_steps` apply when only the decoder side trains. The LLM's hidden states
+    are then fixed, so the trainer computes them once per block of rows and keeps them for several passes.
+    """
+
+    stage: int | None = option(None, "The paper's stage to train: 1, 2 or 3. The default is the model's current one.")
+    side: str | None = option(None, "Trains only this side in stage 1: encoder or decoder.")
+    state_passes: int | None = option(None, "Passes over each block of kept LLM states. The default is one per epoch.")
+    state_buffer_rows: int = option(4096, "The maximum number of rows whose LLM states one process keeps.")
+    state_buffer_gib: float = option(STATE_BUFFER_GIB, "The memory budget for kept LLM states and for warm starts.")
+    decoder_warm_start_steps: int = option(0, "Regression steps that fit the decoder mapping on the first kept states.")
+    scored_rows: int = option(64, "The number of validation rows whose generated answers each evaluation scores.")
+    shown_rows: int = option(2, "The number of those answers that each evaluation prints.")
+    predict_with_generate: bool = option(False, "Passes generated ids to `compute_metrics`, with targets as labels.")
+    generation_max_length: int | None = option(None, "The English answer's token limit in `predict_with_generate`.")
+    generation_num_beams: int | None = option(None, "The LLM's number of beams in `predict_with_generate`.")
+    compile_layers: bool | None = option(None, "Compiles the layers. The default does so if the run is long enough.")
+    shard_llm: bool = option(False, "Shards the frozen LLM's layers over the processes with FSDP2.")
+    logging_nan_inf_filter: bool = option(False, "It is off because it waits for the GPU and hides divergence.")
+    remove_unused_columns: bool = option(False, "It is off because the collator needs the rows' text columns.")
+    ddp_find_unused_parameters: bool | None = option(False, "It is off because a stage uses every weight it trains.")
+    ddp_broadcast_buffers: bool | None = option(False, "It is off because no buffer changes in training.")
 
     def __post_init__(self) -> None:
-        if self.state_buffer_rows < 1 or (self.state_passes is not None and self.state_passes < 1):
-            raise ValueError("`state_buffer_rows` and `state_passes` must be at least 1.")
-        check_positive(self, "state_buffer_gib")
+        check_positive(self, "state_passes", "state_buffer_rows", "state_buffer_gib")
         if self.shard_llm and self.predict_with_generate:
             raise ValueError(
-                "Under `shard_llm` all processes must generate in step, which `predict_with_generate` cannot. Leave "
-                "one out; `scored_rows` still scores generated answers."
+                "Under `shard_llm` all processes must generate in lockstep, which `predict_with_generate` cannot do. "
+                "Leave one out; `scored_rows` still scores generated answers."
             )
         super().__post_init__()
 
 
 class XBridgeTrainer(BaseTrainer):
-    """Trains a bridge on rows of text (see `XBridgeCollator`). Pass the processor as `processing_class`.
+    """Trains one stage of a bridge on rows of text, in the form that `XBridgeCollator` describes.
 
-    Beyond the stock `Trainer`, it averages each loss over its own count across accumulation steps and processes,
-    logs the three losses, scores generated answers at each evaluation, and runs the LLM only once per row
-    where the decoder side trains alone.
+    Unlike the stock `Trainer`, it averages each of the three losses over its own count, across accumulation steps and
+    processes, and logs each one. It scores generated answers at each evaluation. When only the decoder side trains, it
+    keeps the LLM's hidden states, so that the LLM runs only once per row.
+
+    Args:
+        model: the bridge, which may be wrapped by PEFT.
+        args: `XBridgeTrainingArguments`. Plain `TrainingArguments` work too, with the defaults for the other options.
+        data_collator: the collator. The default is an `XBridgeCollator` for the processor.
+        positional: further positional arguments of `Trainer`.
+        processing_class: the bridge's processor. It is required unless there is a `data_collator`.
+        kwargs: further keyword arguments of `Trainer`, such as `train_dataset` and `eval_dataset`.
+
+    Raises:
+        ValueError: if there is neither a processor nor a collator, or the run was launched with Accelerate's FSDP.
+
+    Example:
+        ```python
+        from hf_lmtools import TranslationRows, XBridgeTrainer, XBridgeTrainingArguments, read_corpus
+        from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
+
+        backbones = {"translator": "facebook/nllb-200-distilled-600M", "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+        model = XBridgeForConditionalGeneration.from_backbones(**backbones)
+        processor = XBridgeProcessor.from_backbones(**backbones)
+        rows = TranslationRows(read_corpus("corpus/train", ["de", "fr"]))
+        args = XBridgeTrainingArguments("checkpoints", stage=1, learning_rate=2e-4, max_steps=2)
+        XBridgeTrainer(model, args, train_dataset=rows, processing_class=processor).train()
+        ```
     """
 
     def __init__(
@@ -90,13 +111,12 @@ class XBridgeTrainer(BaseTrainer):
         **kwargs: Any,
     ) -> None:
         args = args or XBridgeTrainingArguments()
-        # Plain TrainingArguments work too, with the class's defaults for the rest.
+        # With plain TrainingArguments, the class itself supplies the defaults of the other options.
         self.options = args if isinstance(args, XBridgeTrainingArguments) else XBridgeTrainingArguments
         self.bridge = model.get_base_model() if hasattr(model, "get_base_model") else model
         if self.options.stage is not None or self.options.side is not None:
-            self.bridge.set_stage(
-                self.bridge.config.stage if self.options.stage is None else self.options.stage, self.options.side
-            )
+            stage = self.bridge.config.stage if self.options.stage is None else self.options.stage
+            self.bridge.set_stage(stage, self.options.side)
         if self.options.compile_layers is not None:
             self.bridge.compiling.enabled = self.options.compile_layers
         if data_collator is None:
@@ -105,8 +125,8 @@ class XBridgeTrainer(BaseTrainer):
             data_collator = XBridgeCollator(processing_class)
         if isinstance(data_collator, XBridgeCollator):
             processing_class, args.remove_unused_columns = data_collator.processor, False
-        args.average_tokens_across_devices = True  # the counts are global, and Trainer must scale to match
-        if self.options.shard_llm and args.world_size > 1:  # first, so that the whole LLM need never be on a GPU
+        args.average_tokens_across_devices = True  # The counts are global, and Trainer must scale to match.
+        if self.options.shard_llm and args.world_size > 1:  # Sharding first keeps the whole LLM off any one GPU.
             shard_llm(self.bridge, args.device)
         super().__init__(model, args, data_collator, *positional, processing_class=processing_class, **kwargs)
         if self.is_fsdp_enabled:
@@ -124,7 +144,7 @@ class XBridgeTrainer(BaseTrainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if training and model is self.model and is_sharded(self.bridge.llm):
-            return replicate_the_rest(model, **self.accelerator.ddp_handler.to_kwargs())
+            return wrap_in_ddp(model, **self.accelerator.ddp_handler.to_kwargs())
         return super()._wrap_model(model, training, dataloader)
 
     def get_train_dataloader(self) -> DataLoader:
@@ -137,9 +157,9 @@ class XBridgeTrainer(BaseTrainer):
         collator = replace(self.data_collator, with_targets=self._trains_decoder_side)
         for rows in (self.train_dataset, self.eval_dataset):
             collator.check(() if rows is None or isinstance(rows, dict) else rows)
-        self._schedule = schedule = self._plan()
+        self._schedule = schedule = self._make_schedule()
         batches = ScheduledBatches(schedule, self.train_dataset, collator)
-        self._expect_work(batches[0], self._total_batches() / schedule.passes)
+        self._estimate_flops(batches[0], self._total_batches() / schedule.passes)
         if self._keeps_states(schedule.passes):
             self.kept_states = KeptStates(self.bridge, collator, schedule.batch_size)
         return ScheduledLoader(
@@ -147,39 +167,42 @@ class XBridgeTrainer(BaseTrainer):
             batch_sampler=BatchNumbers(schedule.batches_per_epoch),
             collate_fn=itemgetter(0),
             num_workers=self.args.dataloader_num_workers,
+            persistent_workers=self.args.dataloader_persistent_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            multiprocessing_context=self.args.dataloader_multiprocessing_context,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
         )
 
-    def _expect_work(self, batch: dict[str, Any], count: float) -> None:
+    def _estimate_flops(self, batch: dict[str, Any], count: float) -> None:
+        """Tells the runtime the cost of `count` batches like this one, so that it can decide whether to compile."""
         prompts = batch["prompt_ids"], batch["prompt_token_types"], batch["prompt_attention_mask"]
         tokens = self.bridge.executor.prompt_tokens(*prompts) + int((english_labels(batch) != IGNORE_INDEX).sum())
-        passes = 1 if self._llm_states_are_fixed() else 2  # forward, and back to the inputs
+        passes = 1 if self._llm_states_are_fixed() else 2  # The second is the backward pass to the inputs.
         self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.executor.flops_per_token
 
     def _batches_per_epoch(self) -> int:
         return math.ceil(len(self.train_dataset) / (self._batch_size() * self.args.world_size))
 
     def _batch_size(self) -> int:
-        """Returns the rows of one process's batch, which `auto_find_batch_size` may have lowered."""
-        return self.get_total_train_batch_size(self.args) // (
-            self.args.gradient_accumulation_steps * self.args.world_size
-        )
+        """Returns the per-process batch size, which `auto_find_batch_size` may have lowered."""
+        batches_per_step = self.args.gradient_accumulation_steps * self.args.world_size
+        return self.get_total_train_batch_size(self.args) // batches_per_step
 
     def _total_batches(self) -> float:
         if self.args.max_steps > 0:
             return self.args.max_steps * self.args.gradient_accumulation_steps
         return self.args.num_train_epochs * self._batches_per_epoch()
 
-    def _plan(self) -> Schedule:
+    def _make_schedule(self) -> Schedule:
         args, rows, batch_size = self.args, len(self.train_dataset), self._batch_size()
         total, per_epoch = self._total_batches(), self._batches_per_epoch()
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
-        most_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
+        max_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
         # A block holds whole optimiser steps, so that a step has the same rows however it is split into batches.
         accumulation = args.gradient_accumulation_steps
-        steps = most_rows // (batch_size * accumulation) if most_rows < rows else math.ceil(per_epoch / accumulation)
+        steps = max_rows // (batch_size * accumulation) if max_rows < rows else math.ceil(per_epoch / accumulation)
         block_batches = min(steps, math.ceil(total / passes / accumulation)) * accumulation
-        block_batches = block_batches or max(1, most_rows // batch_size)
+        block_batches = block_batches or max(1, max_rows // batch_size)
         seed = args.seed if args.data_seed is None else args.data_seed
         return Schedule(rows, batch_size, block_batches, passes, seed, args.world_size, args.process_index)
 
@@ -189,7 +212,7 @@ class XBridgeTrainer(BaseTrainer):
     def _rows_that_fit(self) -> int:
         bridge = self.bridge
         token_bytes = (bridge.config.state_width or bridge.llm.config.hidden_size) * bridge.llm.dtype.itemsize
-        if self.options.decoder_warm_start_steps:  # It holds a target for each state.
+        if self.options.decoder_warm_start_steps:  # The warm start also holds a regression target per state.
             token_bytes += bridge.translator.config.d_model * bridge.translator.dtype.itemsize
         return rows_that_fit(self.processing_class, self.train_dataset, token_bytes, self.options.state_buffer_gib)
 
@@ -205,12 +228,13 @@ class XBridgeTrainer(BaseTrainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _states_for(self, batch_number: int) -> Tensor:
+        """Returns the LLM's hidden states for a batch. If they are not kept, it computes those of the whole block."""
         assert self._schedule is not None and self.kept_states is not None
-        visit = self._schedule.visit(batch_number)
-        block = self._schedule.block_rows(visit.block)
-        rows = [self.train_dataset[index] for index in block[visit.slots].tolist()]
+        plan = self._schedule.plan(batch_number)
+        block = self._schedule.block_rows(plan.block)
+        rows = [self.train_dataset[index] for index in block[plan.positions].tolist()]
         is_missing = not self.kept_states.holds(rows)
-        if is_sharded(self.bridge.llm):  # no process can run it alone
+        if is_sharded(self.bridge.llm):  # No process can run a sharded LLM alone.
             is_missing = any(gather_object([is_missing]))
         if is_missing:
             block_rows = [self.train_dataset[index] for index in block.tolist()]
@@ -226,9 +250,9 @@ class XBridgeTrainer(BaseTrainer):
         if not (batches := list(islice(epoch_iterator, num_batches))):
             return batches, None
         self._summed_steps += 1
-        return batches, self._count(batches)
+        return batches, self._count_loss_items(batches)
 
-    def _count(self, batches: list[dict[str, Any]]) -> Tensor:
+    def _count_loss_items(self, batches: list[dict[str, Any]]) -> Tensor:
         counts = self.accelerator.reduce(count_loss_items(batches).to(self.args.device), "sum")
         return counts.expand(max(1, self.args.n_gpu), -1)  # DataParallel hands each GPU one row.
 
@@ -236,7 +260,7 @@ class XBridgeTrainer(BaseTrainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         if not model.training:  # Trainer has counted only the English tokens.
-            num_items_in_batch = self._count([inputs])
+            num_items_in_batch = self._count_loss_items([inputs])
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         if model.training:
             for name in LOSS_NAMES:
@@ -263,10 +287,10 @@ class XBridgeTrainer(BaseTrainer):
         output: Any = self.bridge.generate(**inputs, **settings, max_new_tokens=self.options.generation_max_length)
         if "target_ids" in inputs:
             return loss, output.sequences, inputs["target_ids"]
-        return loss, *map(self._as_the_processor_decodes, (output.english_sequences, inputs["labels"]))
+        return loss, *map(self._to_translator_ids, (output.english_sequences, inputs["labels"]))
 
-    def _as_the_processor_decodes(self, english_ids: Tensor) -> Tensor:
-        """Where a bridge has a decoder, `batch_decode` reads the translator's ids and not the LLM's."""
+    def _to_translator_ids(self, english_ids: Tensor) -> Tensor:
+        """Retokenises English answers for `batch_decode`, which expects the translator's ids if there is a decoder."""
         processor = self.processing_class
         if processor is None or not processor.use_decoder:
             return english_ids
@@ -289,5 +313,5 @@ class XBridgeTrainer(BaseTrainer):
         return len(self.train_dataset) if scheduled else super().num_examples(dataloader)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        """Trainer's estimate would be of a model that trains all its weights on the encoder's tokens."""
+        """Returns 0, since `Trainer`'s estimate assumes that all weights train, and on the encoder's tokens."""
         return 0
