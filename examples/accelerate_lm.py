@@ -1,5 +1,7 @@
 """Trains a small model in a plain Accelerate loop, with gradient accumulation, on any number of devices.
 
+Bring your own text.txt, with one document per line:
+
 accelerate launch --mixed_precision bf16 examples/accelerate_lm.py --data text.txt --output_dir out
 """
 
@@ -18,18 +20,19 @@ def train(accelerator, model, optimizer, loader, schedule, accumulation):
     model.train()
     batches = iter(loader)
     while group := list(islice(batches, accumulation)):
-        # The loss is divided by the targets of the whole step: all its batches, on all devices.
+        # The loss is divided by the number of targets in the whole step, over all its batches and devices.
         targets = accelerator.reduce(sum((batch["labels"] != -100).sum() for batch in group), "sum")
         for batch in group:
             loss = model(**batch, num_items_in_batch=targets).loss
-            accelerator.backward(loss * accelerator.num_processes)  # DDP averages, and these shares must add up
+            # DDP averages the processes' gradients, but these partial losses must be summed.
+            accelerator.backward(loss * accelerator.num_processes)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
     parser.add_argument("--output_dir", required=True)
     parser.add_argument("--objective", choices=["causal", "masked", "block_diffusion"], default="causal")
@@ -41,7 +44,7 @@ def main(argv=None):
     tokenizer = tokenizer_for(args.objective, documents)
     shape = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "block_size": 8}
     config = LMToolsConfig.for_tokenizer(tokenizer, objective=args.objective, **shape)
-    set_seed(0, device_specific=True)  # each process draws its own noise; DDP copies the first one's weights
+    set_seed(0, device_specific=True)  # Each process draws its own noise, and DDP copies the first one's weights.
     model = (AutoModelForCausalLM if args.objective == "causal" else AutoModelForMaskedLM).from_config(config)
 
     text = PackedText(documents, tokenizer, config, args.sequence_length)

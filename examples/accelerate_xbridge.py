@@ -1,7 +1,9 @@
 """Trains stage 1 of a bridge in a plain Accelerate loop, with gradient accumulation, on any number of devices.
 
-accelerate launch examples/accelerate_xbridge.py --translator T --llm L --data corpus/train --languages de fr \
-    --output_dir out
+Bring your own corpus/train.en, .de and .fr, with one sentence per line and the same sentences in each:
+
+accelerate launch examples/accelerate_xbridge.py --translator facebook/nllb-200-distilled-600M \\
+    --llm HuggingFaceTB/SmolLM2-135M-Instruct --data corpus/train --languages de fr --output_dir out
 """
 
 import argparse
@@ -26,17 +28,18 @@ def train_epoch(accelerator, model, optimizer, loader, accumulation):
     model.train()
     batches = iter(loader)
     while group := list(islice(batches, accumulation)):
-        # Each loss is divided by its count over the whole step: all its batches, on all devices.
+        # Each of the three losses is divided by its own count in the whole step, over all its batches and devices.
         counts = accelerator.reduce(count_loss_items(group), "sum")
         for batch in group:
             loss = model(**batch, num_items_in_batch=counts).loss
-            accelerator.backward(loss * accelerator.num_processes)  # DDP averages, and these shares must add up
+            # DDP averages the processes' gradients, but these partial losses must be summed.
+            accelerator.backward(loss * accelerator.num_processes)
         optimizer.step()
         optimizer.zero_grad()
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("translator", "llm", "data", "output_dir"):
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--languages", nargs="+", required=True)

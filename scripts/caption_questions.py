@@ -1,4 +1,4 @@
-"""A task that a small LLM can do: say what colour a thing in two captions has. Built on Multi30k."""
+"""Builds a task from Multi30k that a small LLM can do: read two captions, and name the colour of an object."""
 
 import random
 import re
@@ -7,7 +7,7 @@ from hf_lmtools import Suite
 from hf_lmtools.metrics.score import Share
 
 INSTRUCTION = "Answer the question about the text briefly."
-# Each colour's German stem.
+# Each colour maps to its German stem, since German adjectives are inflected.
 COLOURS = {"red": "rot", "blue": "blau", "green": "grün", "yellow": "gelb", "black": "schwarz", "white": "weiß"}
 COLOURS |= {"brown": "braun", "gray": "grau", "orange": "orange"}
 THINGS = {"shirt": "das Hemd", "dog": "der Hund", "hat": "der Hut", "jacket": "die Jacke", "dress": "das Kleid"}
@@ -19,7 +19,10 @@ COLOURED_THING = re.compile(rf"(?<!and )(?<![\w-])({_COLOUR}) ({'|'.join(THINGS)
 
 
 def _facts(corpus):
-    """Each thing that a caption names once, with one colour, in both languages. The German captions are people's."""
+    """Yields both captions, the colour and the object, wherever both name that object with one colour.
+
+    The German captions are Multi30k's human translations.
+    """
     for english, german in zip(corpus.english, corpus.sources["de"], strict=True):
         for colour, thing in COLOURED_THING.findall(english.lower()):
             is_in_german = THINGS[thing].split()[1].lower() in german.lower() and COLOURS[colour] in german.lower()
@@ -28,19 +31,19 @@ def _facts(corpus):
 
 
 def questions(corpus):
-    """Yields the English request, the German one, the colour and the thing.
+    """Yields the English request, the German one, the colour and the object.
 
-    A second caption, before or after, has another thing in another colour, so that naming any colour will not do.
+    Each request has a second caption with another object in another colour, so copying any colour word is not enough.
     """
-    facts, chance = list(_facts(corpus)), random.Random(0)
+    facts, rng = list(_facts(corpus)), random.Random(0)
     for *captions, colour, thing in facts:
-        other = chance.choice([each for each in facts if each[2] != colour and thing not in each[0].lower()])
-        english, german = map(" ".join, zip(*chance.sample([captions, other[:2]], 2), strict=True))
+        other = rng.choice([each for each in facts if each[2] != colour and thing not in each[0].lower()])
+        english, german = map(" ".join, zip(*rng.sample([captions, other[:2]], 2), strict=True))
         yield f"{english} What color is the {thing}?", f"{german} Welche Farbe hat {THINGS[thing]}?", colour, thing
 
 
 def training_rows(corpus):
-    """The translator makes the German answers."""
+    """Returns task rows with German requests and English answers. The translator adds the German answers."""
     return [
         {"source": german, "src_lang": "de", "english": f"The {thing} is {colour}."}
         for _, german, colour, thing in questions(corpus)
@@ -53,7 +56,7 @@ def suites(corpus):
 
 
 def first_colour(outputs, references, language):
-    """Takes either language, so that the bare LLM is not marked down for answering in the other."""
+    """Scores the first colour in each output. Either language counts, since the bare LLM may answer in the other."""
     names = {"grey": "gray"} | {name: colour for colour, stem in COLOURS.items() for name in (colour, stem)}
     found = (re.search(rf"\b({'|'.join(names)})", output.lower()) for output in outputs)
     marks = [bool(match) and names[match[1]] == wanted for match, wanted in zip(found, references, strict=True)]

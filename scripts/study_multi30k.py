@@ -1,4 +1,4 @@
-"""Measures the CPU recipe on Multi30k, and the paper's recipe in the same time. See docs/benchmarks.md.
+"""Compares the CPU recipe with the paper's recipe on Multi30k, for equal training time. See docs/benchmarks.md.
 
 .venv/bin/python scripts/study_multi30k.py default --translator T --multi30k FOLDER --output_dir runs/default
 """
@@ -54,7 +54,7 @@ def report(**figures):
 
 
 def study_default(args):
-    """Scores the finished run, and the last checkpoint that it had saved after a quarter of ten minutes."""
+    """Scores the finished run, and also the last checkpoint that it had saved after `EARLY_SECONDS`."""
     final, early = args.output_dir / "final", args.output_dir / "early"
     run = start_training(args, "cpu.yaml", final)
     time.sleep(EARLY_SECONDS)
@@ -66,7 +66,7 @@ def study_default(args):
 
 
 def study_quarter(args):
-    """The CPU recipe's encoder side, which is all that de-en needs, scaled to end within a quarter of ten minutes."""
+    """Trains only the CPU recipe's encoder side, which is all that de-en needs, scaled to end in `EARLY_SECONDS`."""
     flags = ["--warm_start.texts=36000", "--warm_start.encoder_steps=1200", "--stage1.max_steps=120"]
     flags += ["--stage1_decoder.max_steps=0", "--validation_sentences=0"]
     seconds = seconds_taken(*start_training(args, "cpu.yaml", args.output_dir, *flags))
@@ -76,15 +76,15 @@ def study_quarter(args):
 
 
 def study_paper(args):
-    """Scores each learning rate on validation text, and the best of them on the test set."""
+    """Trains the paper's recipe at each learning rate, and scores the best one by validation on the test set."""
     tuned = {}
     for rate in args.learning_rates:
         folder = args.output_dir / f"{args.steps}-steps-at-{rate}"
         phase = {"learning_rate": rate, "batch_size": args.batch_size, "max_steps": args.steps}
         flags = [f"--stage1.{name}={value}" for name, value in phase.items()]
-        # Both spare it time: no sources to make, and no validation.
+        # These save the recipe the time for translating sources and for validation.
         flags += ["--synthetic_sources=false", "--validation_sentences=0"]
-        flags += ["--bridge.scores_language=false"]  # the same decoder loss as the other recipes have
+        flags += ["--bridge.scores_language=false"]  # This gives it the same decoder loss as the other recipes.
         seconds = seconds_taken(*start_training(args, "paper.yaml", folder, *flags))
         tuned[folder] = bleu(args, folder, "val", {"de": ["en"]}, TUNING_SENTENCES)["de-en"]
         report(**phase, seconds=seconds, validation=tuned[folder])
@@ -98,11 +98,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", choices=studies)
     parser.add_argument("--translator", required=True)
-    parser.add_argument("--multi30k", type=Path, required=True, help="holds train.en, val.de and so on")
+    parser.add_argument("--multi30k", type=Path, required=True, help="The folder with train.en, val.de and so on.")
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--split", choices=["val", TEST], default=TEST)
-    parser.add_argument("--learning_rates", type=float, nargs="+", default=[3e-4, 1e-3, 2e-3], help="for the paper's")
-    parser.add_argument("--batch_size", type=int, default=16, help="for the paper's")
-    parser.add_argument("--steps", type=int, default=450, help="for the paper's: as many as take ten minutes")
+    paper = parser.add_argument_group("options for the paper's recipe")
+    paper.add_argument("--learning_rates", type=float, nargs="+", default=[3e-4, 1e-3, 2e-3])
+    paper.add_argument("--batch_size", type=int, default=16)
+    paper.add_argument("--steps", type=int, default=450, help="Choose as many steps as take ten minutes.")
     arguments = parser.parse_args()
     studies[arguments.recipe](arguments)

@@ -1,10 +1,10 @@
 """Measures the small family on word-level Penn Treebank (Marcus et al., 1993, as prepared by Mikolov).
 
 recipe      trains configs/lm/ptb.yaml and scores the test set
-race        times it against GPT-2 of the same size under AdamW
-tune        tries settings for GPT-2 in the race
-optimisers  tries Muon and AdamW at several learning rates
-variants    changes one of head, positions and objective at a time, over three seeds; writes a table and a plot
+race        times that model against a GPT-2 of the same size, trained with AdamW
+tune        tries learning rates and batch sizes for that GPT-2
+optimisers  compares Muon and AdamW at several learning rates
+variants    changes the head, the positions or the objective, over three seeds, and writes a table and a plot
 """
 
 import argparse
@@ -49,7 +49,7 @@ GPT2_TRIALS = [
 ]
 
 RATES = (3e-3, 6e-3, 1.2e-2)
-SEEDS, STRETCHES = (0, 1, 2), (1, 2, 4)
+SEEDS, LENGTH_FACTORS = (0, 1, 2), (1, 2, 4)
 SIZES = {"gpu": {}, "cpu": {"epochs": 1, "model": {"hidden_size": 96, "num_hidden_layers": 2, "dropout": 0.0}}}
 BASE = "tied, rotary, causal"
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -85,17 +85,17 @@ def run_ours(ptb: Path, *changes: dict[str, Any], test: bool = True) -> dict[str
         "seconds": time.perf_counter() - started,
         "training seconds": result.history[-1]["train_runtime"],
         "validation": result.scores["perplexity"],
-        "targets a row": length - 1 if config.objective == "causal" else length * config.mask_probability,
+        "targets per row": length - 1 if config.objective == "causal" else length * config.mask_probability,
         "curve": [(log["step"] * tokens_per_step, log["eval_loss"]) for log in result.history if "eval_loss" in log],
     }
-    for stretch in STRETCHES[: 1 if config.position_embedding_type == "learned" else None] if test else ():
-        text = PackedText(split(ptb, "test"), result.tokenizer, config, stretch * length)
-        row[f"test, {stretch}x length"] = math.exp(loss_per_token(model, text))
+    for factor in LENGTH_FACTORS[: 1 if config.position_embedding_type == "learned" else None] if test else ():
+        text = PackedText(split(ptb, "test"), result.tokenizer, config, factor * length)
+        row[f"test, {factor}x length"] = math.exp(loss_per_token(model, text))
     return row
 
 
 def run_gpt2(ptb: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The same tokens, rows, precision and schedule, with the stock model and the stock Trainer."""
+    """Trains the stock GPT-2 with the stock Trainer, on the same tokens, rows, precision and schedule."""
     tokenizer = tokenizer_for("causal", split(ptb, "train"), "word", RECIPE["vocab_size"])
     shape = recipe_for(ptb, "").model_config(tokenizer)
     text, validation = (PackedText(split(ptb, name), tokenizer, shape) for name in ("train", "valid"))
@@ -103,8 +103,8 @@ def run_gpt2(ptb: Path, settings: dict[str, Any]) -> dict[str, Any]:
     config = transformers.GPT2Config(
         **{name: getattr(shape, name) for name in (*shared, "bos_token_id", "eos_token_id")},
         **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
-        activation_function="gelu_pytorch_tanh",  # the same function as the default, in one kernel
-        attn_implementation="sdpa" if torch.cuda.is_available() else "eager",  # the faster on each
+        activation_function="gelu_pytorch_tanh",  # This is the default function, fused into one kernel.
+        attn_implementation="sdpa" if torch.cuda.is_available() else "eager",  # This is the faster on each device.
     )
     transformers.set_seed(0)
     model, rows = transformers.GPT2LMHeadModel(config), ShuffledPasses(text, int(GPT2_EPOCHS * len(text)))
@@ -137,11 +137,12 @@ def run_all(function: Callable[[Any], dict[str, Any]], jobs: Iterable[Any], work
 
 
 def summarise(runs: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """Perplexities as the mean and the standard deviation over seeds."""
+    """Returns one row per variant, with each perplexity's mean and standard deviation over seeds."""
     rows = []
     for name in VARIANTS:
         seeds = [run for run in runs if run["variant"] == name]
-        row = {"variant": name, "parameters": f"{seeds[0]['parameters']:,}", "targets a row": seeds[0]["targets a row"]}
+        row = {"variant": name, "parameters": f"{seeds[0]['parameters']:,}"}
+        row["targets per row"] = seeds[0]["targets per row"]
         for column in (column for column in seeds[0] if column.startswith(("validation", "test"))):
             values = [run[column] for run in seeds]
             row[column] = f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
@@ -150,7 +151,7 @@ def summarise(runs: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def plot(runs: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure  # the `plots` extra
+    from matplotlib.figure import Figure  # It needs the `plots` extra.
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     heads, positions, objectives = figure.subplots(1, 3)
@@ -164,25 +165,25 @@ def plot(runs: list[dict[str, Any]], path: Path) -> None:
     def curve(run: dict[str, Any]) -> list[Any]:
         return [(tokens / 1e6, loss) for tokens, loss in run["curve"]]
 
-    def stretched(run: dict[str, Any]) -> list[Any]:
-        return [(float(n), math.log(run[key])) for n in STRETCHES if (key := f"test, {n}x length") in run]
+    def loss_by_length(run: dict[str, Any]) -> list[Any]:
+        return [(float(n), math.log(run[key])) for n in LENGTH_FACTORS if (key := f"test, {n}x length") in run]
 
     draw(heads, {"untied": "untied", BASE: "tied", "tied + rank 8": "tied + rank 8"}, curve)
-    draw(positions, {"sinusoidal": "sinusoidal", BASE: "rotary", "learned": "learned"}, stretched)
+    draw(positions, {"sinusoidal": "sinusoidal", BASE: "rotary", "learned": "learned"}, loss_by_length)
     draw(objectives, {"masked": "masked (sees both sides)", BASE: "causal"}, curve)
     for axes, title in ((heads, "Heads"), (objectives, "Objectives")):
-        axes.set(title=title, xlabel="million tokens read", ylabel="validation loss a target")
-    positions.set(title="Positions", xlabel="length over the training length", ylabel="test loss", xticks=STRETCHES)
+        axes.set(title=title, xlabel="million tokens read", ylabel="validation loss per target")
+    positions.set(title="Positions", xlabel="length / training length", ylabel="test loss", xticks=LENGTH_FACTORS)
     figure.savefig(path, dpi=100)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("study", choices=["recipe", "race", "tune", "optimisers", "variants"])
-    parser.add_argument("--ptb", type=Path, required=True, help="holds ptb.train.txt, ptb.valid.txt and ptb.test.txt")
+    parser.add_argument("--ptb", type=Path, required=True, help="The folder with ptb.{train,valid,test}.txt.")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/ptb"))
     parser.add_argument("--size", choices=SIZES, default="gpu" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--workers", type=int, default=1, help="untimed runs at once; a GPU has room for a dozen")
+    parser.add_argument("--workers", type=int, default=1, help="How many untimed runs go at once. A GPU fits a dozen.")
     args = parser.parse_args(argv)
     args.output_dir.mkdir(parents=True, exist_ok=True)
 
