@@ -1,4 +1,4 @@
-"""What Transformers' users expect of any model, and what a checkpoint may carry."""
+"""Tests that the models follow the conventions of Transformers, and that a checkpoint carries only plain code."""
 
 import re
 
@@ -122,7 +122,7 @@ def test_a_small_models_own_code_gives_what_the_runtime_does(objective):
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_hidden_states_and_attentions_lie_on_the_way_to_the_logits():
+def test_hidden_states_and_attentions_get_gradients_from_the_logits():
     model = make_model()
     model.set_attn_implementation("eager")
     output = model(random_ids(1, 5), output_hidden_states=True, output_attentions=True)

@@ -1,4 +1,4 @@
-"""Tiny models of the family, and the same models written the slow and obvious way."""
+"""Builds tiny models of the family, and computes their outputs with slow, obvious reference code."""
 
 import math
 from itertools import combinations
@@ -24,7 +24,7 @@ def make_config(objective=None, positions="rotary", head="tied", **fields):
 
 
 def make_model(objective="causal", positions="rotary", head="tied", **fields):
-    """Every weight is away from its starting value, so that every input visibly changes the output."""
+    """Returns a model with noise on every weight, so that every input visibly changes the output."""
     torch.manual_seed(0)
     model = model_for(make_config(objective, positions, head, **fields))
     with torch.no_grad():
@@ -38,7 +38,7 @@ def random_ids(*shape, seed=0):
 
 
 def plain_logits(model, ids):
-    """One text, one head and one position at a time, from the weights alone."""
+    """Computes the logits of one text from the weights alone, one head and one position at a time."""
     config, weights = model.config, dict(model.named_parameters(remove_duplicate=False))
     width, length = config.hidden_size, len(ids)
     size = {"causal": 1, "masked": length, "block_diffusion": config.block_size or length}[config.objective]
@@ -46,7 +46,7 @@ def plain_logits(model, ids):
     def norm(states, name):
         return F.layer_norm(states, states.shape[-1:]) * weights[f"model.{name}.weight"]
 
-    def turn(vector, position):
+    def rotate(vector, position):
         half = len(vector) // 2
         pairs = torch.complex(vector[:half], vector[half:]) * torch.exp(
             1j * position / 10000 ** (torch.arange(half) / half)
@@ -65,10 +65,10 @@ def plain_logits(model, ids):
         parts = layer.attention.qkv_proj(norm(hidden, f"{name}.attention_norm")).chunk(3, -1)
         for query, key, value in zip(*(part.chunk(config.num_attention_heads, -1) for part in parts), strict=True):
             query, key = norm(query, f"{name}.attention.q_norm"), norm(key, f"{name}.attention.k_norm")
-            query, key = (torch.stack([turn(row, at) for at, row in enumerate(rows)]) for rows in (query, key))
+            query, key = (torch.stack([rotate(row, at) for at, row in enumerate(rows)]) for rows in (query, key))
             ends = [(at // size + 1) * size for at in range(length)]
-            odds = [key[:end] @ query[at] / key.shape[1] ** 0.5 for at, end in enumerate(ends)]
-            outputs.append(torch.stack([each.softmax(0) @ value[: len(each)] for each in odds]))
+            scores = [key[:end] @ query[at] / key.shape[1] ** 0.5 for at, end in enumerate(ends)]
+            outputs.append(torch.stack([each.softmax(0) @ value[: len(each)] for each in scores]))
         hidden = hidden + layer.attention.o_proj(torch.cat(outputs, -1))
         inner = layer.feed_forward.up_proj(norm(hidden, f"{name}.feed_forward_norm"))
         hidden = hidden + layer.feed_forward.down_proj(inner.relu() ** 2)
@@ -83,7 +83,7 @@ def plain_sinusoid(position, width):
 
 
 def block_losses(model, ids, start, hidden):
-    """The loss of each hidden place of the block at `start`, from the earlier blocks and that block alone."""
+    """Returns the loss at each masked position of the block at `start`, with no later block in the input."""
     noisy = ids[: start + (model.config.block_size or len(ids))].clone()
     noisy[hidden] = MASK
     return F.cross_entropy(model(noisy[None]).logits[0, hidden], ids[hidden], reduction="none")

@@ -13,7 +13,7 @@ from tests.models.lmtools.helpers import BLOCK, MASK, POSITIONS, make_model, ran
 from tests.tiny import no_cache_left_behind
 
 PROMPTS = [random_ids(length, seed=length) for length in (1, 4, 7)]
-SUREST = {"do_sample": False, "order": "confidence"}
+MOST_CONFIDENT = {"do_sample": False, "order": "confidence"}
 
 
 @pytest.mark.parametrize("positions", POSITIONS)
@@ -45,8 +45,8 @@ def test_rows_that_end_leave_the_batch_and_the_text_is_the_stock_loops(positions
     assert torch.equal(model.generate(ids, **settings), expected) and rows[-1] < rows[0]
 
 
-@pytest.mark.parametrize(("objective", "settings"), [("causal", {}), ("block_diffusion", SUREST)])
-def test_a_cpus_shortcuts_change_no_token_and_leave_no_cache(monkeypatch, objective, settings):
+@pytest.mark.parametrize(("objective", "settings"), [("causal", {}), ("block_diffusion", MOST_CONFIDENT)])
+def test_the_cpu_fast_paths_change_no_token_and_leave_no_cache(monkeypatch, objective, settings):
     model, (ids, mask), outputs = make_model(objective, head="corrected"), pad_ids(PROMPTS, 0, left=True), []
     monkeypatch.setattr("hf_lmtools.runtime.onednn.MIN_WEIGHTS", 0)
     for is_on in (False, True):
@@ -85,7 +85,7 @@ def test_assisted_generation_gives_the_greedy_text():
         assert torch.equal(model.generate(ids, max_new_tokens=12, **help_from), model.generate(ids, max_new_tokens=12))
 
 
-def plain_surest_first(model, prompt, count, steps):
+def plain_confidence_order(model, prompt, count, steps):
     size = model.config.block_size or len(prompt) + count
     ids = torch.cat([prompt, torch.full((count + -(len(prompt) + count) % size,), MASK)])
     for stop in range(size, len(ids) + 1, size):
@@ -102,10 +102,10 @@ def plain_surest_first(model, prompt, count, steps):
 @pytest.mark.parametrize("steps", [None, 1, 3])
 def test_a_batch_over_a_cache_samples_what_each_text_does_plainly(positions, block_size, steps):
     model = make_model("block_diffusion", positions, block_size=block_size)
-    expected = torch.stack([plain_surest_first(model, prompt, 7, steps) for prompt in PROMPTS])
+    expected = torch.stack([plain_confidence_order(model, prompt, 7, steps) for prompt in PROMPTS])
     for left, use_cache in ((True, True), (False, True), (True, False)):
         ids, mask = pad_ids(PROMPTS, 0, left)
-        output = model.generate(ids, mask, max_new_tokens=7, steps=steps, use_cache=use_cache, **SUREST)
+        output = model.generate(ids, mask, max_new_tokens=7, steps=steps, use_cache=use_cache, **MOST_CONFIDENT)
         assert torch.equal(output, torch.cat([ids, expected], dim=1))
 
 
@@ -131,7 +131,7 @@ def test_random_order_samples_the_distribution_that_the_model_defines(steps):
 def test_steps_bound_the_calls_and_a_block_is_read_once_more_at_most():
     model, lengths = make_model("block_diffusion"), []
     model.model.register_forward_pre_hook(lambda module, inputs: lengths.append(inputs[0].shape[1]))
-    model.generate(random_ids(2, 8), max_new_tokens=8, steps=2, **SUREST)
+    model.generate(random_ids(2, 8), max_new_tokens=8, steps=2, **MOST_CONFIDENT)
     assert lengths == [12, 4, 8, 4]
 
 
@@ -143,9 +143,11 @@ def test_masks_in_a_prompt_are_filled_in():
 
 def test_a_text_is_padded_after_its_end_token():
     model, (ids, mask) = make_model("block_diffusion"), pad_ids(PROMPTS, 0, left=True)
-    free = model.generate(ids, mask, max_new_tokens=12, **SUREST)[:, 7:].tolist()
+    free = model.generate(ids, mask, max_new_tokens=12, **MOST_CONFIDENT)[:, 7:].tolist()
     end = free[0][2]
-    ended = model.generate(ids, mask, max_new_tokens=12, eos_token_id=end, pad_token_id=-1, **SUREST)[:, 7:].tolist()
+    ended = model.generate(ids, mask, max_new_tokens=12, eos_token_id=end, pad_token_id=-1, **MOST_CONFIDENT)[
+        :, 7:
+    ].tolist()
     rows = [row[: [*row, end].index(end) + 1] for row in free]
     assert ended == [row + [-1] * (max(map(len, rows)) - len(row)) for row in rows]
 

@@ -122,7 +122,7 @@ def test_the_diffusion_loss_averages_to_the_enumerated_elbo(block_size):
     assert abs(draws.mean() - enumerated_negative_elbo(model, ids)) < 4 * error < 0.02 * draws.mean()
 
 
-def test_each_set_of_hidden_tokens_is_as_likely_as_the_elbo_says():
+def test_each_set_of_masked_tokens_is_as_likely_as_the_elbo_says():
     torch.manual_seed(0)
     is_target = torch.ones(30_000, 3, dtype=torch.bool)
     counts = Counter(map(tuple, diffusion_weights(is_target, locate(is_target, None, None), 3).tolist()))
@@ -133,7 +133,7 @@ def test_each_set_of_hidden_tokens_is_as_likely_as_the_elbo_says():
         assert count / 30_000 == pytest.approx(1 / (3 * math.comb(3, hidden)), abs=0.01)
 
 
-def test_the_masked_model_hides_15_percent_of_a_clean_batch_and_none_of_a_masked_one():
+def test_the_masked_model_masks_15_percent_of_a_clean_batch_and_none_of_a_masked_one():
     model, ids, seen = make_model("masked"), random_ids(200, 40), []
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0]))
     loss = model(ids, labels=ids).loss
@@ -218,21 +218,21 @@ def test_hidden_states_and_attentions_are_reported():
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("way", ["checkpointing", "compiled layers", "compiled model"])
-def test_other_ways_to_run_give_the_same_gradients(objective, way):
+@pytest.mark.parametrize("mode", ["checkpointing", "compiled layers", "compiled model"])
+def test_checkpointing_and_compiling_give_the_same_gradients(objective, mode):
     model, ids = make_model(objective, head="corrected").train(), random_ids(2, 12)
     expected = gradients(model, seeded_loss(model, input_ids=ids))
-    if way == "checkpointing":
+    if mode == "checkpointing":
         model.activation_checkpointing_enable()
-    model.model.compiling.enabled = way == "compiled layers"
-    runner = torch.compile(model) if way == "compiled model" else model
+    model.model.compiling.enabled = mode == "compiled layers"
+    runner = torch.compile(model) if mode == "compiled model" else model
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="eager"):
         assert_close(gradients(model, seeded_loss(runner, input_ids=ids)), expected, **CLOSE)
 
 
 def test_compiled_layers_run_the_hooks_that_are_added_later():
-    """Trap: by default a graph does not look at hooks, and one graph serves all layers."""
+    """By default a compiled graph does not check for hooks, and one graph serves all layers."""
     model, ids = make_model().train(), random_ids(2, 12)
     model.model.compiling.enabled = True
     torch.compiler.reset()

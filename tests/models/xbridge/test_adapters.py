@@ -22,7 +22,7 @@ ADAPTERS = {
 
 @pytest.fixture
 def saved(backbones, tmp_path):
-    """A bridge whose LLM and translator both have tied heads."""
+    """Saves a bridge whose LLM and translator both have tied heads."""
     llm = AutoModelForCausalLM.from_pretrained(backbones["gemma2"])
     assert llm.lm_head.weight is llm.model.embed_tokens.weight
     model, processor = backbones.bridge(llm="gemma2")

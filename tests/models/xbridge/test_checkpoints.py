@@ -33,7 +33,7 @@ def assert_same_losses(first, second, processor):
 @pytest.mark.parametrize("bundle", [False, True])
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
 def test_round_trip_through_the_auto_classes(backbones, tmp_path, setup, bundle):
-    """Also the trap of position tables that come back as uninitialised memory."""
+    """This also checks that position tables do not load as uninitialised memory."""
     model, processor = backbones.bridge(**setup)
     model.save_pretrained(tmp_path, bundle_backbones=bundle)
     processor.save_pretrained(tmp_path)

@@ -22,7 +22,7 @@ def texts_of(processor, output):
 
 
 def early_end(model, processor):
-    """A token that ends some rows sooner than others, which a random LLM would not do by itself."""
+    """Returns a token that ends some rows sooner than others, which a random LLM would not do by itself."""
     rows = generate(model, processor).english_sequences.tolist()
     return max(rows[0] + rows[1], key=lambda token: len({[*row, token].index(token) for row in rows}))
 
@@ -65,8 +65,8 @@ def test_kept_states_equal_teacher_forced_ones(backbones, executor, llm, setting
 
 @pytest.mark.parametrize("setup", [{}, {"llm": "gpt2"}, {"translator": "mbart"}, {"translator": "t5"}], ids=str)
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
-def test_a_cpus_shortcuts_change_no_token(backbones, monkeypatch, setup, settings):
-    """These are blocked weights, and prompts that are prefilled in groups."""
+def test_the_cpu_fast_paths_change_no_token(backbones, monkeypatch, setup, settings):
+    """The fast paths are blocked weights and a prefill in groups."""
     model, processor = backbones.bridge(**setup)
     model.add_llm_lora(r=2, init_lora_weights=False, target_modules=r".*(q_proj|c_fc)")
     settings, outputs = settings | {"eos_token_id": early_end(model, processor)}, []
@@ -86,7 +86,7 @@ def test_caches_are_freed_without_the_collector(backbones):
 
 
 def test_cached_generation_equals_rerunning_the_whole_prefix(backbones):
-    """Trap: a cache under the wrong argument name is dropped, and each step then sees one token."""
+    """A cache under the wrong argument name is dropped, and each step then sees one token."""
     model, processor = backbones.bridge()
     output = generate(model, processor)
     logits, _, answers = reference.llm_pass(model, {**processor(TEXTS, "de"), "labels": output.english_sequences})
@@ -99,7 +99,7 @@ def test_cached_generation_equals_rerunning_the_whole_prefix(backbones):
 
 @pytest.mark.parametrize("translator", TRANSLATORS)
 def test_greedy_decoding_follows_the_training_loss(backbones, translator):
-    """The ids written are those that the decoder, as trained, finds likeliest: no beams, no other conditioning."""
+    """Each generated id must be the likeliest one under the logits that training uses."""
     model, processor = backbones.bridge(translator)
     output = generate(model, processor, TEXTS[:1])
     memory = model.map_states(output.llm_states, output.english_sequences)

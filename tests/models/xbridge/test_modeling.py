@@ -70,7 +70,7 @@ def test_the_fused_attention_that_gpus_and_long_rows_use(backbones, monkeypatch)
 
 
 @pytest.mark.parametrize("length", [10**4, 0], ids=["all rows at once", "row by row"])
-def test_both_of_a_cpus_ways_to_attend(backbones, monkeypatch, length):
+def test_both_cpu_attention_paths(backbones, monkeypatch, length):
     monkeypatch.setattr("hf_lmtools.runtime.packing.MIN_ROW_LENGTH", length)
     monkeypatch.setattr("hf_lmtools.runtime.row_attention.TILE_LENGTH", 4)
     model, processor = backbones.bridge()
@@ -154,7 +154,7 @@ def test_frozen_parts_stay_in_eval_mode(backbones):
 
 @pytest.mark.parametrize("llm_name", ["llama", "bloom"])
 def test_a_live_llm_stays_causal(backbones, llm_name):
-    """Trap: a composite config resets the attention implementation of the configs that it is given."""
+    """A composite config resets the attention implementation of the configs that it is given."""
     llm = AutoModelForCausalLM.from_pretrained(backbones[llm_name])
     translator = AutoModelForSeq2SeqLM.from_pretrained(backbones["nllb"])
     ids = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])

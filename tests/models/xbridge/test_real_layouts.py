@@ -1,4 +1,4 @@
-"""Backbones in the forms that people have them, each as a tiny random model in the real file layout."""
+"""Tests backbones in the forms in which they are published, each as a tiny random model in the real file layout."""
 
 import json
 
@@ -145,7 +145,7 @@ def test_an_adapters_folder_is_the_llm_that_it_makes(backbones, tmp_path, kind):
     )
     model.save_pretrained(tmp_path / "bridge")
     assert not holds_its_llm(tmp_path / "bridge")
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):  # Merging rounds otherwise in each.
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):  # Merging rounds differently in each.
         again = hf.AutoModel.from_pretrained(tmp_path / "bridge", dtype=dtype)
     assert_close(again.llm(IDS).logits, model.llm(IDS).logits)
 
@@ -179,22 +179,22 @@ def test_an_adapter_of_virtual_tokens_and_an_llm_without_its_head_are_refused(ba
             Bridge.from_backbones(backbones["nllb"], tmp_path / name)
 
 
-def template(answer, last_answer, asking):
-    """A chat template in which the assistant's earlier turns, its last one and its cue each have their own form."""
+def template(answer, last_answer, generation_prompt):
+    """Returns a chat template with its own form for earlier answers, the last answer and the generation prompt."""
     turns = "{% if m.role != 'assistant' %}<|im_start|>{{ m.content }}<|im_end|>"
     turns += "{% elif loop.last %}" + last_answer + "{% else %}" + answer + "{% endif %}"
     text = (
         "{% for m in messages %}"
         + turns
         + "{% endfor %}{% if add_generation_prompt %}{{ "
-        + repr(asking)
+        + repr(generation_prompt)
         + " }}{% endif %}"
     )
     return text.replace("@", "{{ m.content }}")
 
 
 @pytest.mark.parametrize(
-    ("forms", "opening", "end"),
+    ("forms", "prompt_end", "end"),
     [
         (["A:@<|im_end|>", "A:@<|im_end|>", "A:<think>\n"], "A:<think>\n\n</think>\n\n", "<|im_end|>"),
         (["A<final>@<|im_end|>", "A<final>@<|endoftext|>", "A"], "A<final>", "<|endoftext|>"),
@@ -204,13 +204,13 @@ def template(answer, last_answer, asking):
     ],
     ids=["DeepSeek-R1", "gpt-oss", "GLM", "Qwen3 Instruct", "Mistral"],
 )
-def test_a_prompt_ends_where_the_answer_begins_and_not_the_reasoning(backbones, tmp_path, forms, opening, end):
+def test_a_prompt_ends_where_the_answer_begins_and_not_the_reasoning(backbones, tmp_path, forms, prompt_end, end):
     (tokenizer := tiny.llm_tokenizer()).chat_template = template(*forms)
     processor = XBridgeProcessor(tokenizer, hf.AutoTokenizer.from_pretrained(backbones["nllb"]))
     prompts = [*processor.prompts.values(), *processor.bare_prompts.values()]
-    assert all(prompt.endswith(f"<|im_end|>{opening}") for prompt in prompts) and processor.end_token == end
+    assert all(prompt.endswith(f"<|im_end|>{prompt_end}") for prompt in prompts) and processor.end_token == end
 
-    # As the first release stored them. The mappings were trained on theirs, so only the bare LLM's are closed.
+    # A checkpoint may store prompts that end in reasoning. The mappings were trained on theirs, so those must stay.
     old = {
         name: f"{{{field}}}<|im_end|>{forms[2]}"
         for name, field in {"prompts": "source", "bare_prompts": "text"}.items()
@@ -218,7 +218,10 @@ def test_a_prompt_ends_where_the_answer_begins_and_not_the_reasoning(backbones, 
     processor.prompts["answer"], processor.bare_prompts["answer"] = old.values()
     processor.save_pretrained(tmp_path)
     again = hf.AutoProcessor.from_pretrained(tmp_path)
-    assert (again.prompts["answer"], again.bare_prompts["answer"]) == (old["prompts"], f"{{text}}<|im_end|>{opening}")
+    assert (again.prompts["answer"], again.bare_prompts["answer"]) == (
+        old["prompts"],
+        f"{{text}}<|im_end|>{prompt_end}",
+    )
 
 
 def test_madlads_unknown_character_is_unknown_and_not_an_end_token(backbones, tmp_path):

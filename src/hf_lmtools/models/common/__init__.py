@@ -1,1 +1,1 @@
-"""What the model families share."""
+"""Holds the loading, padding and Hub code that the model families share."""

@@ -1,4 +1,4 @@
-"""Makes a checkpoint load with this package and without it, and makes a model work under PEFT."""
+"""Lets a checkpoint load with or without this package, and lets a model work under PEFT."""
 
 import ast
 from collections import Counter
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 FORMAT_VERSION = 1
 IS_EXPORTED = Path(__file__).stem != "mixins"
-"""Whether this is the copy in a checkpoint, whose files are flat already."""
+"""This is true in a checkpoint's copy of the code, where the files already have their flat names."""
 HUB_OPTIONS = ("cache_dir", "token", "local_files_only", "force_download", "proxies")
 UPLOAD_OPTIONS = ("private", "revision", "create_pr", "commit_message", "commit_description")
 
@@ -23,16 +23,19 @@ def check_format(version: int) -> None:
 
 
 def export_classes(entry: Path, classes: dict[str, str], folder: str | Path) -> dict[str, str]:
-    """Writes the code of the module `entry`, and returns the `auto_map` for these Auto classes and class names."""
+    """Writes the code of the module `entry` to `folder`, and returns the `auto_map` that points to its `classes`."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, code in flat_code(entry).items():
         Path(folder, f"{name}.py").write_text(code, encoding="utf-8")
     return {auto_class: f"{flat_name(entry)}.{name}" for auto_class, name in classes.items()}
 
 
-@cache  # This also keeps a long run's checkpoints alike while the source is being edited.
+@cache  # A long run then writes the same code to every checkpoint, even if the source is edited meanwhile.
 def flat_code(path: Path) -> dict[str, str]:
-    """Returns the code of a module and of its imports from this package, as the flat files that Transformers runs."""
+    """Returns the source of a module and of all that it imports from this package, by flat file name.
+
+    The relative imports are rewritten, since Transformers runs a checkpoint's code only from a single folder.
+    """
     code, modules = path.read_text(encoding="utf-8"), dict[str, str]()
     lines = code.split("\n")
     for node in ast.parse(code).body:
@@ -44,22 +47,33 @@ def flat_code(path: Path) -> dict[str, str]:
 
 
 def flat_name(path: Path) -> str:
-    """`common/mixins.py` becomes `common_mixins`, and `xbridge/modeling_xbridge.py` keeps its name."""
+    """Returns a module's name in a checkpoint: `common/mixins.py` is `common_mixins`, and `modeling_xbridge` stays."""
     return path.stem if IS_EXPORTED or path.stem.endswith(f"_{path.parent.name}") else f"{path.parent.name}_{path.stem}"
 
 
 class HubReady:
-    """Goes before the Transformers class among the bases."""
+    """Sends uploads through `hf_lmtools.publish`. It must come before the Transformers class among the bases."""
 
     publish: ClassVar[Callable[..., Any] | None] = None
-    """Importing the package sets this. A checkpoint's code has no card templates, and goes without."""
+    """Importing the package sets this. It stays `None` in a checkpoint's code, which has no model card templates."""
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
-        """Does nothing, or Transformers would write its own partial copy of the code over the exported one."""
+        """Does nothing, since Transformers would otherwise overwrite the exported code with an incomplete copy."""
 
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
-        """Uploads this with a card, and with no local path. The options are those of `hf_lmtools.publish`."""
+        """Uploads this object to the Hub with a model card, and without any local path.
+
+        Args:
+            repo_id: the repository, as `"owner/name"`.
+            options: the options of `hf_lmtools.publish`, such as `private`.
+
+        Returns:
+            The result of `hf_lmtools.publish`.
+
+        Raises:
+            ImportError: if the object runs on a checkpoint's own code, without this package.
+        """
         if HubReady.publish is None:
             raise ImportError(
                 "Publishing needs the hf-lmtools package. Install it, `import hf_lmtools`, and load again."
@@ -67,7 +81,17 @@ class HubReady:
         return HubReady.publish(self, repo_id, **options)
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> Any:
-        """As in Transformers, whose own upload would take the folder as it is, with any local paths in it."""
+        """Saves as Transformers does, but uploads with `push_to_hub`, since the stock upload would leak local paths.
+
+        Args:
+            save_directory: the folder to write.
+            args: as in Transformers.
+            push_to_hub: whether to upload the object after saving it.
+            kwargs: as in Transformers. `repo_id`, `token` and options such as `private` apply to the upload.
+
+        Returns:
+            What Transformers' own `save_pretrained` returns.
+        """
         repo_id = kwargs.pop("repo_id", Path(save_directory).name)
         options = {name: kwargs.pop(name) for name in ("token", *UPLOAD_OPTIONS) if name in kwargs}
         files = super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
@@ -77,18 +101,20 @@ class HubReady:
 
 
 class HubReadyConfig(HubReady, PreTrainedConfig):
+    """Saves the model's code together with its config."""
+
     def exported_classes(self) -> tuple[Path, dict[str, str]]:
-        """The module that holds this config's class and its models, and their names by Auto class."""
+        """Returns the module to export, and the name of its class for each Auto class."""
         raise NotImplementedError
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
-        """Saving a model comes here too, on the main process only."""
+        """Saves the config and the model's code. Saving a model calls this too, on the main process only."""
         self.auto_map = export_classes(*self.exported_classes(), save_directory)
         super().save_pretrained(save_directory, *args, **kwargs)
 
 
 class Adaptable(PreTrainedModel):
-    """Notices when PEFT adds an adapter, so that a merge into one side of a tied table leaves the other side alone."""
+    """Unties a shared weight when PEFT adapts one of its layers, so that a merge leaves the other layer unchanged."""
 
     @property
     def has_adapter(self) -> bool:
@@ -96,7 +122,7 @@ class Adaptable(PreTrainedModel):
 
     @property
     def peft_config(self) -> dict[str, Any]:
-        """PEFT sets this once it has wrapped the modules, and deletes it when it unwraps them."""
+        """Returns PEFT's configs. PEFT sets this after it wraps the modules, and deletes it when it unwraps them."""
         if not self.has_adapter:
             raise AttributeError("peft_config")
         return self.__dict__["peft_config"]

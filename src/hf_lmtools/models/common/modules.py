@@ -1,4 +1,4 @@
-"""Tells where a module's weights are, and makes views: modules that share those weights but differ in one part."""
+"""Finds where a module's weights are, and makes views: copies of a module that share weights but differ in a part."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, update_wrapper
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 
 def is_spread(model: nn.Module) -> bool:
-    """Whether hooks carry its states from device to device, or fetch its weights for each pass."""
+    """Returns whether a `device_map` has spread the model over several devices or offloaded some of its weights."""
     return hasattr(model, "_hf_hook")
 
 
@@ -23,22 +23,22 @@ def is_quantised(model: nn.Module) -> bool:
 
 
 def is_on_one_device(model: nn.Module) -> bool:
-    """And in plain tensors, so that its layers can be compiled and replayed as CUDA graphs."""
+    """Returns whether the weights are plain tensors on one device, as compiling and CUDA graphs require."""
     return not (is_spread(model) or is_sharded(model) or is_quantised(model))
 
 
 def execution_device(layer: nn.Module) -> torch.device:
-    """Where a layer computes, which is not where an offloaded one's weights are."""
+    """Returns the device on which a layer computes. An offloaded layer keeps its weights elsewhere."""
     device = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
     return next(layer.parameters()).device if device is None else torch.device(device)
 
 
 def loaded_parameters(model: nn.Module) -> Iterator[Tensor]:
-    """Each parameter's values, with the offloaded ones read one at a time."""
+    """Yields each parameter's values, and reads the offloaded ones one at a time."""
     for name, parameter in model.named_parameters():
         if not parameter.is_meta:
             yield parameter
-        elif name not in getattr(model, "all_tied_weights_keys", ()):  # offloading makes two parameters of a tied one
+        elif name not in getattr(model, "all_tied_weights_keys", ()):  # Offloading splits a tied parameter in two.
             owner, _, own_name = name.rpartition(".")
             layer: Any = model.get_submodule(owner)
             yield layer._hf_hook.weights_map[own_name]
@@ -55,17 +55,18 @@ def unwrapped[Module: nn.Module](module: Module) -> Module:
 
 
 def _placed_forward(view: Any, *args: Any, **kwargs: Any) -> Any:
-    """As a `device_map` would have it: with the inputs and any offloaded weights brought to the module's device."""
+    """Runs a view under Accelerate's hook, which brings the inputs and any offloaded weights to its device."""
     args, kwargs = view._hf_hook.pre_forward(view, *args, **kwargs)
     return view._hf_hook.post_forward(view, type(view).forward(view, *args, **kwargs))
 
 
 def with_module[Module: nn.Module](root: Module, path: str, replacement: nn.Module) -> Module:
+    """Returns a view of `root` in which the submodule at `path` is replaced."""
     return with_modules(root, {path: replacement})
 
 
 def with_modules[Module: nn.Module](root: Module, replacements: Mapping[str, nn.Module]) -> Module:
-    """Copies only the modules on the way down to each path."""
+    """Returns a view of `root` with several submodules replaced. Only the modules along each path are copied."""
     below: dict[str, dict[str, nn.Module]] = {}
     for path, replacement in replacements.items():
         child, _, rest = path.partition(".")
@@ -77,6 +78,7 @@ def with_modules[Module: nn.Module](root: Module, replacements: Mapping[str, nn.
 
 
 def with_forward[Module: nn.Module](module: Module, forward: Callable[..., Any]) -> Module:
+    """Returns a view of the module that runs `forward` in place of its own."""
     view = unwrapped(module)
     view.forward = forward
     return view

@@ -1,4 +1,4 @@
-"""Converts between rows of unequal length laid end to end and the same rows padded."""
+"""Converts between padded rows and the same rows concatenated without padding."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,12 @@ IGNORE_INDEX = -100
 
 
 def length_mask(lengths: Tensor) -> Tensor:
-    """The mask `(batch, longest)` of rows padded on the right."""
+    """Returns the boolean mask `(batch, longest)` for rows of these lengths that are padded on the right."""
     return torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
 
 
 def unflatten(flat: Tensor, mask: Tensor) -> Tensor:
-    """The inverse of `padded[mask]`, with zeros as padding."""
+    """Inverts `padded[mask]`, with zeros as padding."""
     return flat.new_zeros(*mask.shape, *flat.shape[1:]).index_put((mask,), flat)
 
 
@@ -33,7 +33,10 @@ def pad_ids(rows: Sequence[Sequence[int] | np.ndarray], value: int, left: bool =
 
 
 def split_numbered(values: Tensor, numbers: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-    """Gives each run of one number a row of its own. `numbers` counts from 1 in each row, with 0 for padding."""
+    """Gives each numbered segment, such as a sentence, a row of its own, and returns those rows and their mask.
+
+    `numbers` holds each value's segment. It counts from 1 in each row and is 0 at padding.
+    """
     counts = numbers.amax(1)
     runs = (numbers + (counts.cumsum(0) - counts)[:, None] - 1)[numbers > 0]
     mask = length_mask(runs.bincount())
@@ -41,7 +44,7 @@ def split_numbered(values: Tensor, numbers: Tensor, padding: int) -> tuple[Tenso
 
 
 def pad_numbered(rows: Sequence[Sequence[Sequence[int]]], value: int) -> tuple[Tensor, Tensor]:
-    """Lays each row's runs end to end, for `split_numbered`. With one run a row, the numbers are a plain mask."""
+    """Concatenates each row's segments, and returns the padded ids and the segment numbers for `split_numbered`."""
     ids, _ = pad_ids([[each for run in runs for each in run] for runs in rows], value)
     numbers, _ = pad_ids([[number for number, run in enumerate(runs, 1) for _ in run] for runs in rows], 0)
     return ids, numbers

@@ -1,1 +1,1 @@
-"""The small model family: one backbone under three heads, three kinds of position and three objectives."""
+"""Defines the small model family: one backbone with three heads, three position encodings and three objectives."""

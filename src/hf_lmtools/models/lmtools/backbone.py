@@ -1,4 +1,4 @@
-"""The one backbone under every head and objective."""
+"""Defines the Transformer backbone that every head and objective shares."""
 
 import functools
 import math
@@ -22,55 +22,50 @@ from .heads import Head
 from .layers import Attention, LMToolsLayer, check_learned_positions, rotary_factors, sinusoidal_positions
 from .masks import AttentionPattern, Places, cached_length, locate
 
+FINAL_GAIN = 0.5
+# Without this, a KV cache passed as `past_key_values` would be silently dropped into `**kwargs`.
+accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
-def on_the_canvas(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes the backbone read a shorter text as the start of a canvas whose rest is still masked.
 
-    A caller that says where its tokens stand, as the loss and the sampler do, gets exactly what it passes.
+def pads_to_canvas(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes an MDLM pad a short text with mask tokens up to `canvas_length`, the only length that it was trained on.
+
+    The added positions are cut from the output. Nothing is added if the caller passes positions, a KV cache or a 4D
+    mask, as the loss and the sampler do.
     """
 
     @functools.wraps(forward)
-    def fill(
+    def padded_forward(
         self: Any, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        is_placed = any(each is not None for each in (*args, *map(kwargs.get, ("position_ids", "cache", "places"))))
+        has_positions = any(each is not None for each in (*args, *map(kwargs.get, ("position_ids", "cache", "places"))))
         size = self.config.canvas_length if self.config.objective == "block_diffusion" else None
-        if not size or input_ids is None or is_placed or (attention_mask is not None and attention_mask.ndim != 2):
+        if not size or input_ids is None or has_positions or (attention_mask is not None and attention_mask.ndim != 2):
             return forward(self, input_ids, attention_mask, *args, **kwargs)
-        is_real, length = torch.ones_like(input_ids) if attention_mask is None else attention_mask, input_ids.shape[1]
+        is_real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         missing = size - is_real.sum(1, keepdim=True)
         if (most := int(missing.max())) <= 0:
             return forward(self, input_ids, attention_mask, *args, **kwargs)
         is_added = torch.arange(most, device=input_ids.device) < missing
         ids, mask = F.pad(input_ids, (0, most), value=self.config.mask_token_id), torch.cat([is_real, is_added], dim=1)
         wants_tuple = kwargs.pop("return_dict", None) is False
-        output = forward(self, ids, mask, *args, **kwargs, return_dict=True)
-        output.last_hidden_state = output.last_hidden_state[:, :length]
-        if output.hidden_states:
-            output.hidden_states = tuple(each if each is None else each[:, :length] for each in output.hidden_states)
+        output = self.crop_states(forward(self, ids, mask, *args, **kwargs, return_dict=True), input_ids.shape[1])
         return output.to_tuple() if wants_tuple else output
 
-    return fill
-
-
-FINAL_GAIN = 0.5
-
-# Under its old name, a caller's cache would vanish into `**kwargs`.
-accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    return padded_forward
 
 
 class FinalNorm(nn.LayerNorm):
-    """Starts with gains of alternating sign.
+    """Is a layer norm whose gains start with alternating signs.
 
-    A fresh model's last state is mostly its input's embedding, so with equal gains a tied head would predict the
-    input. The signs cancel that, and unlike a tiny gain they leave nothing to grow before the model can be confident.
+    A new model's last hidden state is mostly its input embedding, so with equal gains a tied head would predict the
+    input token. The signs cancel that. Tiny gains would too, but they must grow before the model can be confident.
     """
-
-    def initial_weight(self) -> Tensor:
-        return FINAL_GAIN * (1 - 2 * (torch.arange(len(self.weight)) % 2))
 
 
 class LMToolsPreTrainedModel(HubReady, Adaptable):
+    """Initialises the weights of the small models, and tells Transformers what they support."""
+
     config: LMToolsConfig
     config_class = LMToolsConfig
     base_model_prefix = "model"
@@ -80,11 +75,11 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
     _can_record_outputs = {"hidden_states": LMToolsLayer, "attentions": Attention}
 
     def train(self, mode: bool = True) -> Self:
-        """Trainer calls this at every step while the GPU waits, and looking is quicker than setting."""
+        """Sets the mode only if it differs, which is quicker. Trainer calls this at every step while the GPU waits."""
         return super().train(mode) if any(part.training != mode for part in self.modules()) else self
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Tables have rows of length 1: scaled by `sqrt(hidden_size)`, they are as strong as the sinusoids."""
+        """Gives embeddings a norm of about 1, so that times `sqrt(hidden_size)` they are as large as the sinusoids."""
         width = self.config.hidden_size
         if isinstance(module, nn.Embedding | Head):
             init.normal_(module.weight, std=width**-0.5)
@@ -92,7 +87,7 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
             gain = 0.5 / math.sqrt(2 * self.config.num_hidden_layers) if hasattr(module, "writes_residual") else 0.5
             init.normal_(module.weight, std=gain * module.in_features**-0.5)
         elif isinstance(module, FinalNorm):
-            init.copy_(module.weight, module.initial_weight())
+            init.copy_(module.weight, FINAL_GAIN * (1 - 2 * (torch.arange(width) % 2)))
         elif isinstance(module, nn.LayerNorm):
             init.ones_(module.weight)
         if isinstance(module, Head) and module.correction_up is not None:
@@ -101,7 +96,11 @@ class LMToolsPreTrainedModel(HubReady, Adaptable):
 
 
 class LMToolsModel(LMToolsPreTrainedModel):
-    """Embeddings, layers and a final norm, with the attention pattern of `config.objective`; causal if it has none."""
+    """Runs the embeddings, the layers and the final norm of a small model, without a head.
+
+    Args:
+        config: the model's configuration. Its `objective` sets the attention pattern, which is causal by default.
+    """
 
     make_executor: Callable[[], LMToolsExecutor] = LMToolsExecutor
     """Importing the package replaces this with the fast executor of `hf_lmtools.runtime`."""
@@ -121,7 +120,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         self.executor = type(self).make_executor()
         self.post_init()
 
-    @on_the_canvas
+    @pads_to_canvas
     @accepts_past_key_values
     @merge_with_config_defaults
     @capture_outputs
@@ -136,13 +135,22 @@ class LMToolsModel(LMToolsPreTrainedModel):
         places: Places | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Returns the last states, and a cache where the objective can use one.
+        """Computes the hidden states.
 
         Args:
-            attention_mask: marks padding, on either side. One of `(batch, 1, queries, keys)` replaces the pattern.
-            position_ids: by default they count the real tokens. Where they restart, a document begins that sees
-                nothing before it.
-            places: what `locate` makes of the last two, if the caller has it already.
+            input_ids: the token ids, `(batch, seq)`.
+            attention_mask: 0 at padding, which may be on either side, and 1 elsewhere. A 4D mask of shape
+                `(batch, 1, queries, keys)` replaces the objective's attention pattern.
+            position_ids: each token's position. By default they count the tokens that are not padding. Where they
+                restart, a new document begins, which cannot attend to the earlier ones.
+            cache: the KV cache of the earlier tokens.
+            inputs_embeds: embeddings `(batch, seq, hidden)` in place of `input_ids`.
+            use_cache: whether to start a KV cache. Only causal models and diffusion models with blocks can use one.
+            places: the result of `locate` for this mask and these positions, if the caller already has it.
+            kwargs: Transformers' usual options, such as `output_hidden_states`.
+
+        Returns:
+            The last hidden states `(batch, seq, hidden)`, and any KV cache.
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either `input_ids` or `inputs_embeds`.")
@@ -163,26 +171,34 @@ class LMToolsModel(LMToolsPreTrainedModel):
     def locate(
         self, tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None = None
     ) -> Places:
-        """Where the tokens stand. Refuses a position that the model has not learned."""
+        """Returns each token's document and position. Refuses a position beyond the learned position embeddings."""
         places = locate(tokens, attention_mask, position_ids, cached_length(cache))
         if self.config.position_embedding_type == "learned" and not torch.compiler.is_compiling():
             check_learned_positions(int(places.position.max()) + 1, self.config.max_position_embeddings)
         return places
 
+    @staticmethod
+    def crop_states(output: Any, length: int) -> BaseModelOutputWithPast:
+        """Cuts an output's hidden states to their first `length` positions, in place."""
+        output.last_hidden_state = output.last_hidden_state[:, :length]
+        if output.hidden_states:
+            output.hidden_states = tuple(each if each is None else each[:, :length] for each in output.hidden_states)
+        return output
+
     @property
     def compiling(self) -> Any:
-        """Set its `enabled` to overrule when the package's runtime compiles the layers."""
+        """Returns the runtime's compile settings. Set their `enabled` to `True` or `False` to overrule the default."""
         return self.executor.compiling  # type: ignore[attr-defined]
 
     def training_flops(self, tokens: int) -> float:
-        """Of the matrix products in a forward and a backward pass, the head's included and attention's not."""
+        """Estimates the FLOPs of a forward and a backward pass: those of the linear layers and the head only."""
         config = self.config
         assert config.intermediate_size is not None
         layer = 4 * config.hidden_size + 2 * config.intermediate_size
         return 6.0 * tokens * config.hidden_size * (config.num_hidden_layers * layer + config.vocab_size)
 
     def _add_positions(self, embeds: Tensor, positions: Tensor) -> Tensor:
-        """Sums in at least fp32, and rounds once, to the type that the layers compute in."""
+        """Scales the embeddings and adds the positions in at least fp32, and then rounds once to the layers' dtype."""
         config, device = self.config, embeds.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else embeds.dtype
         scale = math.sqrt(config.hidden_size)
@@ -192,7 +208,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         elif config.position_embedding_type == "learned":
             hidden = hidden + self.embed_positions(positions) * scale
         elif config.objective != "causal":
-            # Rotations tell only distances, so in a text that is all masks every position would predict the same.
+            # Rotary positions are relative, so in a fully masked text every position would get the same logits.
             start = sinusoidal_positions(positions.new_zeros(()), config.hidden_size, hidden.dtype)
             hidden = hidden + start * (positions == 0)[..., None]
         return hidden.to(dtype)

@@ -1,4 +1,4 @@
-"""The configuration of a small model."""
+"""Defines and validates the configuration of a small model."""
 
 import copy
 from pathlib import Path
@@ -19,26 +19,45 @@ class LMToolsConfig(HubReadyConfig):
     """Describes a model of the small family. The defaults are GPT-2 small's shape.
 
     Args:
-        vocab_size: rows of the embedding table.
-        hidden_size: the width.
-        num_hidden_layers: the depth.
-        num_attention_heads: must divide the width.
-        intermediate_size: the feed-forward width; by default four times `hidden_size`.
+        vocab_size: the number of tokens in the vocabulary.
+        hidden_size: the width of the hidden states.
+        num_hidden_layers: the number of layers.
+        num_attention_heads: the number of attention heads, which must divide `hidden_size`.
+        intermediate_size: the feed-forward width. The default is four times `hidden_size`.
         position_embedding_type: `"sinusoidal"`, `"learned"` or `"rotary"`.
-        max_position_embeddings: the length that the model is trained for. Only learned positions end there.
-        tie_word_embeddings: whether the embedding table is also the head.
-        head_correction_rank: the rank of a learned correction to a tied head; 0 for none.
-        dropout: on the embeddings and on each layer's two outputs.
-        objective: `"causal"`, `"masked"` or `"block_diffusion"`, which decides who sees whom. A task class fills it
-            into its own copy of the config.
-        mask_token_id: needed by the masked and the block diffusion objective, which never predict it.
-        mask_probability: the share of tokens that the masked objective hides.
-        block_size: tokens in a block of the diffusion objective. `None` makes the whole text one block, as in MDLM.
-        canvas_length: with no `block_size`, the length of the block in which a text is written. End tokens fill it, so
-            the model cannot tell how long a text is until it ends it. `PackedText` chooses one if this is `None`.
-        start_ids: the tokens that lead each of a diffusion model's texts, as `PackedText` found them in the tokenizer.
-        ends_with_eos: whether the last slot of each text held the end token in training, which scoring then shows.
+        max_position_embeddings: the length that the model is trained for. It is a hard limit only for learned
+            positions.
+        tie_word_embeddings: whether the head shares its weight with the input embeddings.
+        head_correction_rank: the rank of a learned correction to a tied head, or 0 for none.
+        dropout: the dropout probability for the embeddings and for each layer's attention and feed-forward outputs.
+        objective: `"causal"`, `"masked"` or `"block_diffusion"`, which sets the attention pattern. A class such as
+            `LMToolsForCausalLM` writes its own objective into its copy of the config.
+        mask_token_id: the mask token. The masked and block diffusion objectives require it, and never predict it.
+        mask_probability: the probability with which the masked objective masks each token.
+        block_size: the number of tokens per diffusion block. `None` makes the whole text one block, as in MDLM.
+        canvas_length: for an MDLM, the fixed length to which every text is padded with EOS tokens, so that the model
+            cannot tell a text's length in advance. `PackedText` chooses one if this is `None`.
+        start_ids: the tokens that begin each text of a diffusion model. `PackedText` takes them from the tokenizer.
+        ends_with_eos: whether the last position of each text held EOS in training. If so, scoring puts one there too.
+        pad_token_id: the padding token.
+        bos_token_id: the token that starts a text.
+        eos_token_id: the token that ends a text, or a list of them.
+        use_cache: whether `forward` returns a KV cache by default.
         format_version: the version of the checkpoint format.
+
+    Raises:
+        ValueError: if a field is out of range or contradicts another.
+
+    Example:
+        ```python
+        from hf_lmtools import LMToolsConfig, LMToolsForCausalLM, LMToolsForMaskedLM
+
+        config = LMToolsConfig(
+            vocab_size=1000, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, mask_token_id=999
+        )
+        causal, masked = LMToolsForCausalLM(config), LMToolsForMaskedLM(config)  # One config serves both.
+        print(causal.config.objective, masked.config.objective)  # causal masked
+        ```
     """
 
     model_type = "lmtools"
@@ -78,28 +97,36 @@ class LMToolsConfig(HubReadyConfig):
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any, **fields: Any) -> Self:
-        """Takes the vocabulary's size and the special tokens from the tokenizer."""
-        return cls(
-            **{name: getattr(tokenizer, name) for name in TOKEN_FIELDS} | {"vocab_size": len(tokenizer)} | fields
-        )
+        """Creates a config with a tokenizer's vocabulary size and special token ids.
+
+        Args:
+            tokenizer: the tokenizer that the model will use.
+            fields: other fields of the config. They override those from the tokenizer.
+
+        Returns:
+            The config.
+        """
+        token_ids = {name: getattr(tokenizer, name) for name in TOKEN_FIELDS}
+        return cls(**token_ids | {"vocab_size": len(tokenizer)} | fields)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Creates a config from saved fields. Overrides may change the objective, but not the kind of head."""
         for name in ("tie_word_embeddings", "head_correction_rank"):
             if name in kwargs and config_dict.get(name, kwargs[name]) != kwargs[name]:
                 raise ValueError(
-                    f"The checkpoint has `{name}={config_dict[name]}`, and loading it otherwise would lose its head. "
+                    f"The checkpoint has `{name}={config_dict[name]}`, and another value would lose its head. "
                     "Load it as it is, then call `hf_lmtools.untie_head` or `hf_lmtools.tie_head`."
                 )
         is_mdlm = config_dict.get("objective") == "block_diffusion" and config_dict.get("block_size") is None
-        if is_mdlm and "canvas_length" not in config_dict:  # The first release put one end token after each text.
+        if is_mdlm and "canvas_length" not in config_dict:  # These checkpoints were trained with one EOS per text.
             config_dict = config_dict | {"ends_with_eos": isinstance(config_dict.get("eos_token_id"), int)}
         if "objective" in kwargs:
             config_dict = config_dict | {"objective": kwargs.pop("objective"), "architectures": None}
         return super().from_dict(config_dict, **kwargs)
 
     def for_objective(self, objective: str) -> Self:
-        """A copy for a model of this objective, so that several models can be built from one config."""
+        """Returns a copy with this objective, so that several models can be built from one config."""
         if self.objective not in (None, objective):
             raise ValueError(
                 f"This model's objective is {self.objective!r}, and {TASK_CLASSES[objective]} would run it with "
@@ -108,7 +135,7 @@ class LMToolsConfig(HubReadyConfig):
             )
         config = copy.deepcopy(self)
         config.objective = objective
-        config.check()  # `from_pretrained` sets fields after construction
+        config.check()  # `from_pretrained` sets fields after `__post_init__` has checked them.
         return config
 
     def exported_classes(self) -> tuple[Path, dict[str, str]]:
@@ -127,10 +154,11 @@ class LMToolsConfig(HubReadyConfig):
 
     @property
     def attention_block_size(self) -> int | None:
-        """Tokens see their own block and the earlier ones: a causal block is one token, a masked one the text."""
+        """Returns the attention pattern's block size: 1 if causal, and `None` if the whole text is one block."""
         return {"causal": 1, "block_diffusion": self.block_size}.get(str(self.objective))
 
     def check(self) -> None:
+        """Raises a `ValueError` if a field is out of range or contradicts another."""
         check_format(self.format_version)
         self._check_ranges()
         if self.hidden_size % self.num_attention_heads:

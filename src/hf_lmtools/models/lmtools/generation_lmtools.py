@@ -1,4 +1,4 @@
-"""Sampling from a block diffusion model: block by block over a cache, and within a block step by step."""
+"""Samples from a block diffusion model: block by block with a KV cache, and step by step within each block."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,14 @@ ORDERS = ("random", "confidence")
 
 @dataclass
 class Canvas:
-    """Prompts followed by mask tokens, padded on the left so that every row's blocks start in the same columns."""
+    """Holds prompts followed by mask tokens, left-padded so that every row's blocks start in the same columns."""
 
     ids: Tensor
     is_real: Tensor
     prompt: Tensor
-    """Which columns hold the prompt."""
+    """This is true in the columns that hold the prompt."""
     new: Tensor
-    """Which columns hold the tokens that were asked for. The rest of their last block is sampled and dropped."""
+    """This is true in the columns of the requested tokens. The rest of the last block is sampled and dropped."""
 
     @classmethod
     def of(cls, ids: Tensor, is_real: Tensor, new_tokens: int, block_size: int | None, mask_id: int) -> "Canvas":
@@ -35,7 +35,7 @@ class Canvas:
 
 @dataclass
 class Unmasking:
-    """Which of a block's hidden tokens each step reveals, and what it writes there."""
+    """Decides which of a block's masked positions each step unmasks, and samples their tokens."""
 
     steps: int | None
     order: str
@@ -43,27 +43,27 @@ class Unmasking:
     warpers: LogitsProcessorList
     generator: torch.Generator | None
 
-    def schedule(self, hidden: Tensor) -> Tensor:
-        """A step for each hidden token. In order of confidence, only the number of tokens a step is kept from it."""
+    def schedule(self, is_masked: Tensor) -> Tensor:
+        """Assigns each masked position a step. In confidence order, this only sets how many tokens a step unmasks."""
         if self.order == "confidence":
-            count = hidden.sum(1, keepdim=True).clamp(min=1)
-            return (hidden.cumsum(1) - 1) * count.clamp(max=self.steps or hidden.shape[1]) // count
-        draws = torch.rand(hidden.shape, device=hidden.device, generator=self.generator)
-        return (draws * self.steps).long() if self.steps else _ranks(draws.where(hidden, 2))
+            count = is_masked.sum(1, keepdim=True).clamp(min=1)
+            return (is_masked.cumsum(1) - 1) * count.clamp(max=self.steps or is_masked.shape[1]) // count
+        draws = torch.rand(is_masked.shape, device=is_masked.device, generator=self.generator)
+        return (draws * self.steps).long() if self.steps else _ranks(draws.where(is_masked, 2))
 
-    def reveal(self, head: Any, states: Tensor, hidden: Tensor, due: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the places that this step fills, and their tokens."""
+    def reveal(self, head: Any, states: Tensor, is_masked: Tensor, is_due: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a mask of the positions that this step unmasks, and their tokens."""
         if self.order == "random":
-            return due, self._draw(head(states[due]).float())
-        logits = head(states[hidden]).float()
-        confidence = torch.zeros_like(hidden, dtype=logits.dtype).masked_scatter(hidden, logits.softmax(-1).amax(-1))
-        chosen = _ranks(-confidence) < due.sum(1, keepdim=True)
-        return chosen, self._draw(logits[chosen[hidden]])
+            return is_due, self._draw(head(states[is_due]).float())
+        logits = head(states[is_masked]).float()
+        confidence = logits.new_zeros(is_masked.shape).masked_scatter(is_masked, logits.softmax(-1).amax(-1))
+        chosen = _ranks(-confidence) < is_due.sum(1, keepdim=True)
+        return chosen, self._draw(logits[chosen[is_masked]])
 
     def _draw(self, logits: Tensor) -> Tensor:
         if not self.do_sample:
             return logits.argmax(-1)
-        # By the cumulative sum: `multinomial` draws a random number for every token of the vocabulary.
+        # Inverting the CDF takes one random number per row, where `multinomial` takes one per vocabulary entry.
         cumulative = self.warpers(None, logits).softmax(-1).cumsum(-1)
         draws = 1 - torch.rand(len(logits), 1, device=logits.device, generator=self.generator)
         return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
@@ -74,7 +74,7 @@ def _ranks(values: Tensor) -> Tensor:
 
 
 class BlockSampling:
-    """The `generate` of `LMToolsForBlockDiffusion`."""
+    """Provides the `generate` method of `LMToolsForBlockDiffusion`."""
 
     config: Any
     model: Any
@@ -99,15 +99,30 @@ class BlockSampling:
         use_cache: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Returns the prompts, with any mask tokens in them filled in, followed by the new tokens.
+        """Continues the prompts, and fills in any mask tokens that they contain.
 
         Args:
-            input_ids: the prompts, padded on either side; none for a text from its start.
-            steps: the most network calls a block. `None` reveals one token a call.
-            order: `"random"` is the model's own distribution: each token draws its step, or with no `steps` every
-                order is equally likely. `"confidence"` reveals first the tokens that the model is surest of.
-            do_sample: `False` writes each place's likeliest token.
-            eos_token_id: ends a text, after which `pad_token_id` follows. Both default to the config's; `[]` for none.
+            input_ids: the prompts, `(batch, seq)`. Without them, the model samples a text from its start.
+            attention_mask: 0 at padding, which may be on either side, and 1 elsewhere.
+            max_new_tokens: the most tokens to add to each prompt.
+            steps: the most forward passes per block. `None` unmasks one token per pass.
+            order: `"random"` samples the model's own distribution: each token is unmasked at a random step or, without
+                `steps`, in a uniformly random order. `"confidence"` first unmasks the most confident predictions.
+            do_sample: whether to sample each token. `False` takes the likeliest one.
+            temperature: divides the logits before sampling.
+            top_k: if set, samples only from this many of the likeliest tokens.
+            top_p: if set, samples only from the likeliest tokens that together have this probability.
+            num_return_sequences: the number of samples per prompt.
+            eos_token_id: the token or tokens that end a text. The default is the config's, and `[]` never stops early.
+            pad_token_id: the token that fills a row after its EOS. The default is the config's, or else EOS.
+            use_cache: whether to keep the finished blocks in a KV cache.
+            generator: the source of random numbers, for repeatable samples.
+
+        Returns:
+            The prompts followed by the new tokens, `(batch * num_return_sequences, seq + new)`.
+
+        Raises:
+            ValueError: if `order` is unknown or a count is out of range.
         """
         if order not in ORDERS:
             raise ValueError(f"`order` is {order!r}. Use one of {ORDERS}.")
@@ -121,57 +136,58 @@ class BlockSampling:
         warpers = {TemperatureLogitsWarper: float(temperature), TopKLogitsWarper: top_k, TopPLogitsWarper: top_p}
         chosen = (warper(value) for warper, value in warpers.items() if do_sample and value is not None)
         end_ids = self.config.eos_token_id if eos_token_id is None else eos_token_id
-        ends = input_ids.new_tensor([] if end_ids is None else end_ids).flatten()
+        eos_ids = input_ids.new_tensor([] if end_ids is None else end_ids).flatten()
         unmasking = Unmasking(steps, order, do_sample, LogitsProcessorList(chosen), generator)
-        write = self._write_on_canvases if self.config.canvas_length else self._write
-        prompts, new = write(input_ids, is_real, max_new_tokens, unmasking, ends, use_cache)
-        if len(ends):
-            is_end = torch.isin(new, ends)
+        sample = self._sample_on_canvases if self.config.canvas_length else self._sample
+        prompts, new = sample(input_ids, is_real, max_new_tokens, unmasking, eos_ids, use_cache)
+        if len(eos_ids):
+            is_end = torch.isin(new, eos_ids)
             after_end = is_end.cumsum(1) > is_end.long()
-            padding = next(each for each in (pad_token_id, self.config.pad_token_id, ends[0]) if each is not None)
+            padding = next(each for each in (pad_token_id, self.config.pad_token_id, eos_ids[0]) if each is not None)
             new = new.masked_fill(after_end, padding)[:, ~after_end.all(0)]
         return torch.cat([prompts, new], dim=1)
 
-    def _write(
-        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, ends: Tensor, use_cache: bool
+    def _sample(
+        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, eos_ids: Tensor, use_cache: bool
     ) -> tuple[Tensor, Tensor]:
         """Returns the prompts with their masks filled in, and `count` new tokens for each."""
         canvas = Canvas.of(ids, is_real, count, self.config.block_size, self.config.mask_token_id)
-        self._fill(canvas, unmasking, ends, use_cache)
+        self._fill(canvas, unmasking, eos_ids, use_cache)
         return ids.masked_scatter(is_real, canvas.ids[canvas.prompt]), canvas.ids[canvas.new].view(len(ids), count)
 
-    def _write_on_canvases(
-        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, ends: Tensor, use_cache: bool
+    def _sample_on_canvases(
+        self, ids: Tensor, is_real: Tensor, count: int, unmasking: Unmasking, eos_ids: Tensor, use_cache: bool
     ) -> tuple[Tensor, Tensor]:
-        """`_write` for an MDLM, which always fills a whole canvas, so that `count` only cuts its texts.
+        """Does the job of `_sample` for an MDLM, which always fills a whole canvas, so that `count` only truncates.
 
-        A text that runs past the canvas goes on in another, whose first half shows the text's last tokens.
+        A longer text continues on another canvas, whose first half holds the last tokens so far.
         """
         size, mask_id, lengths = self.config.canvas_length, self.config.mask_token_id, is_real.sum(1, keepdim=True)
-        places = torch.arange(int(lengths.max()) + count + size, device=ids.device)
-        in_prompt, is_new = places < lengths, (places >= lengths) & (places < lengths + count)
+        positions = torch.arange(int(lengths.max()) + count + size, device=ids.device)
+        in_prompt, is_new = positions < lengths, (positions >= lengths) & (positions < lengths + count)
         texts = ids.new_full(in_prompt.shape, mask_id).masked_scatter(in_prompt, ids[is_real])
-        for start in range(0, len(places) - size + 1, max(size // 2, 1)):
+        for start in range(0, len(positions) - size + 1, max(size // 2, 1)):
             part = slice(start, start + size)
-            has_ended = (torch.isin(texts, ends) & is_new).cumsum(1) > 0
+            has_ended = (torch.isin(texts, eos_ids) & is_new).cumsum(1) > 0
             is_wanted = (texts == mask_id) & (in_prompt | is_new) & ~has_ended
             if (rows := is_wanted[:, part].any(1)).any():
                 whole = torch.ones_like(texts[rows, part], dtype=torch.bool)
                 canvas = Canvas(texts[rows, part], whole, whole, ~whole)
-                self._fill(canvas, unmasking, ends, use_cache)
+                self._fill(canvas, unmasking, eos_ids, use_cache)
                 texts[rows, part] = canvas.ids
         return ids.masked_scatter(is_real, texts[in_prompt]), texts[is_new].view(len(ids), count)
 
-    def _fill(self, canvas: Canvas, unmasking: Unmasking, ends: Tensor, use_cache: bool) -> None:
+    def _fill(self, canvas: Canvas, unmasking: Unmasking, eos_ids: Tensor, use_cache: bool) -> None:
+        """Unmasks the canvas in place, block by block. A row that has produced EOS skips its later blocks."""
         width = canvas.ids.shape[1]
         size = self.config.block_size or max(width, 1)
         reader = self.model.executor.block_reader(self, canvas.ids, canvas.is_real, size, use_cache)
+        head = reader.model.lm_head
         for start in range(0, width, size):
-            stop = start + size
-            block = canvas.ids[:, start:stop]
-            has_ended = (torch.isin(canvas.ids, ends) & canvas.new).any(1, keepdim=True)
-            hidden = (block == self.config.mask_token_id) & canvas.is_real[:, start:stop] & ~has_ended
-            schedule = unmasking.schedule(hidden).where(hidden, -1)
-            for step in schedule[hidden].unique().tolist():
-                places, tokens = unmasking.reveal(reader.model.lm_head, reader.states(start), hidden, schedule == step)
-                block[places], hidden = tokens, hidden & ~places
+            block, is_real = canvas.ids[:, start : start + size], canvas.is_real[:, start : start + size]
+            has_ended = (torch.isin(canvas.ids, eos_ids) & canvas.new).any(1, keepdim=True)
+            is_masked = (block == self.config.mask_token_id) & is_real & ~has_ended
+            schedule = unmasking.schedule(is_masked).where(is_masked, -1)
+            for step in schedule[is_masked].unique().tolist():
+                chosen, tokens = unmasking.reveal(head, reader.states(start), is_masked, schedule == step)
+                block[chosen], is_masked = tokens, is_masked & ~chosen

@@ -1,4 +1,4 @@
-"""One pre-norm Transformer layer, with normed queries and keys and a squared ReLU, and the position encodings."""
+"""Defines the position encodings and a pre-norm Transformer layer with QK norm and a squared ReLU."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,38 +11,57 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .configuration_lmtools import LMToolsConfig
 
-BASE = 10_000
+WAVELENGTH_BASE = 10_000
 
 
 def _angles(positions: Tensor, width: int) -> Tensor:
-    """In fp64 where there is any, since fp32 is off by a thousandth of a radian at position 10,000."""
+    """Returns the angles in fp64 if the device has it, since fp32 is off by 0.001 radians at position 10,000."""
     dtype = torch.float32 if positions.is_mps else torch.float64
-    return positions[..., None] * BASE ** (torch.arange(0, width, 2, dtype=dtype, device=positions.device) / -width)
+    exponents = torch.arange(0, width, 2, dtype=dtype, device=positions.device) / -width
+    return positions[..., None] * WAVELENGTH_BASE**exponents
 
 
 def sinusoidal_positions(positions: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`PE[p, 2i] = sin(p / 10000^(2i/width))` and `PE[p, 2i+1] = cos(...)`, for positions of any shape."""
+    """Computes the encodings `PE[p, 2i] = sin(p / 10000^(2i/width))` and `PE[p, 2i+1] = cos(p / 10000^(2i/width))`.
+
+    Args:
+        positions: the positions `p`, as a tensor of any shape.
+        width: the size of each encoding, which must be even.
+        dtype: the dtype of the result.
+
+    Returns:
+        The encodings, `(*positions.shape, width)`.
+    """
     angles = _angles(positions, width)
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-2).to(dtype)
 
 
 def sinusoidal_rotation(offset: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The matrix `R` `(width, width)` with `PE[p + offset] = R @ PE[p]` for every `p`."""
+    """Computes the matrix `R` that shifts sinusoidal encodings: `PE[p + offset] = R @ PE[p]` for every position `p`.
+
+    Args:
+        offset: the number of positions to shift by, which may be negative.
+        width: the size of each encoding, which must be even.
+        dtype: the dtype of the result.
+
+    Returns:
+        The block-diagonal rotation matrix, `(width, width)`.
+    """
     angles = _angles(torch.tensor(offset), width)
     cos, sin = angles.cos(), angles.sin()
     return torch.block_diag(*torch.stack([cos, sin, -sin, cos], dim=-1).view(-1, 2, 2)).to(dtype)
 
 
 def rotary_factors(positions: Tensor, head_width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and the signed sines for `rotate`, which broadcast to `(batch, seq, heads, 2, head_width / 2)`."""
+    """Returns the cosines and signed sines for `rotate`. They broadcast to `(batch, seq, heads, 2, head_width / 2)`."""
     angles = _angles(positions, head_width)[:, :, None, None]
     sin = angles.sin().to(dtype)
     return angles.cos().to(dtype), torch.cat([-sin, sin], dim=-2)
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns feature `i` of a head's first half together with feature `i` of its second."""
-    halves = states.view(*states.shape[:-1], 2, -1)  # `unflatten` would break a compiled graph under a function mode
+    """Applies rotary positions. Feature `i` of a head's first half is paired with feature `i` of its second half."""
+    halves = states.view(*states.shape[:-1], 2, -1)  # `unflatten` breaks a compiled graph under a `TorchFunctionMode`.
     return (halves * cos + halves.flip(-2) * sin).flatten(-2)
 
 
@@ -55,7 +74,7 @@ def check_learned_positions(length: int, limit: int) -> None:
 
 
 class AttentionInputs(NamedTuple):
-    """What all layers share. With no mask, a token sees all tokens, or all earlier ones if `is_causal`."""
+    """Holds the attention inputs that all layers share. If `mask` is `None`, `is_causal` alone sets the pattern."""
 
     mask: Any
     is_causal: bool
@@ -64,8 +83,9 @@ class AttentionInputs(NamedTuple):
 
 
 def _output_projection(in_width: int, config: LMToolsConfig) -> nn.Linear:
+    """Returns a layer that writes to the residual stream, marked so that `_init_weights` makes it smaller."""
     projection = nn.Linear(in_width, config.hidden_size, bias=False)
-    projection.writes_residual = True  # type: ignore[assignment]  # for `_init_weights`, which sees one module at a time
+    projection.writes_residual = True  # type: ignore[assignment]
     return projection
 
 
@@ -101,11 +121,11 @@ class Attention(nn.Module):
 
 def _squared_relu(states: Tensor) -> Tensor:
     active = F.relu(states)
-    return active * active  # autocast would take `square` to fp32
+    return active * active  # Autocast would run `square` in fp32.
 
 
 class _SquaredReLU(torch.autograd.Function):
-    """Squared ReLU that saves only its output y for the backward pass, since dy/dx = 2 sqrt(y)."""
+    """Computes the squared ReLU, and saves only its output y for the backward pass, since dy/dx = 2 sqrt(y)."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor) -> Tensor:
@@ -113,8 +133,8 @@ class _SquaredReLU(torch.autograd.Function):
         return square
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return 2 * upstream * ctx.saved_tensors[0].sqrt().to(upstream.dtype)
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        return 2 * grad_output * ctx.saved_tensors[0].sqrt().to(grad_output.dtype)
 
 
 class FeedForward(nn.Module):

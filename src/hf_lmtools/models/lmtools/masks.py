@@ -1,4 +1,4 @@
-"""Who sees whom, in training, sampling and scoring alike."""
+"""Builds the attention masks. Training, sampling and scoring all use the one rule in `sees`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,17 +11,17 @@ from transformers import Cache
 from ..common.padding import additive_mask
 
 PADDING = -(2**31)
-"""The document of padding, which so sees only padding."""
+"""Padding gets this document number, so that it attends only to other padding."""
 CLEAN = 0
 
 
 class Places(NamedTuple):
-    """Where each token stands, as tensors `(batch, seq)`."""
+    """Holds each token's document, position and copy, as tensors `(batch, seq)`."""
 
     document: Tensor
     position: Tensor
     copy: Tensor
-    """`CLEAN`, or the number of a noisy copy of the text."""
+    """This is `CLEAN` in the original text, and counts from 1 in the noisy copies that block diffusion adds."""
 
     @property
     def is_real(self) -> Tensor:
@@ -31,7 +31,7 @@ class Places(NamedTuple):
         return self.position // block_size if block_size else torch.zeros_like(self.position)
 
     def labels(self, block_size: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """What `sees` goes by."""
+        """Returns each token's document, block and copy, which `sees` compares."""
         return self.document, self.blocks(block_size), self.copy
 
     def followed_by(self, other: "Places") -> "Places":
@@ -42,7 +42,10 @@ class Places(NamedTuple):
 
 
 def sees(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
-    """The one rule: within a document, a token sees its own copy of its block, and the clean blocks before it."""
+    """Returns whether a query attends to a key, given the `Places.labels` of both.
+
+    Within its document, a token attends to its own copy of its block and to the clean blocks before it.
+    """
     (document, block, copy), (key_document, key_block, key_copy) = query, key
     own_block = (key_block == block) & (key_copy == copy)
     earlier_block = (key_block < block) & (key_copy == CLEAN)
@@ -52,13 +55,18 @@ def sees(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
 def locate(
     tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cached: Tensor | int = 0
 ) -> Places:
-    """Padding takes no position, and a document begins wherever `position_ids` do not count on.
+    """Finds each new token's document and position.
+
+    Padding takes up no position. A new document begins wherever `position_ids` do not increase by one.
 
     Args:
         tokens: the new tokens' ids or embeddings.
-        attention_mask: over the cached and the new tokens. A 4D mask says nothing about places.
-        position_ids: of the new tokens.
-        cached: how many tokens came before them.
+        attention_mask: the padding mask over the cached and the new tokens. A 4D mask is ignored.
+        position_ids: the new tokens' positions.
+        cached: the number of tokens in the KV cache.
+
+    Returns:
+        The new tokens' places.
     """
     batch, length = tokens.shape[:2]
     if attention_mask is None or attention_mask.ndim != 2:
@@ -72,17 +80,17 @@ def locate(
     else:
         count, is_real = attention_mask.long().cumsum(1)[:, -length:] - 1, attention_mask[:, -length:].bool()
     position = count if position_ids is None else position_ids
-    # A document is named by how many real tokens come before its position 0.
+    # A document's number is the count of real tokens before its position 0.
     return Places((count - position).where(is_real, PADDING), position.where(is_real, 0), torch.zeros_like(count))
 
 
 def locate_keys(new: Places, attention_mask: Tensor | None, cached: Tensor | int, slots: int) -> Places:
-    """The places of all that a cache holds once it has the `new` tokens. A static cache has unused slots too."""
+    """Returns the places of all slots of a KV cache once it holds the `new` tokens. Unused slots count as padding."""
     index = torch.arange(slots, device=new.position.device).expand(len(new.position), -1)
     is_real = index < cached
     if attention_mask is not None:
         is_real = is_real & F.pad(attention_mask.bool(), (0, slots - attention_mask.shape[1]))
-    document = new.document.where(new.is_real, -PADDING).amin(1, keepdim=True)  # the one that the new tokens continue
+    document = new.document.where(new.is_real, -PADDING).amin(1, keepdim=True)  # The new tokens continue this one.
     position = is_real.cumsum(1) - 1 - document
     old = Places(document.where(is_real & (position >= 0), PADDING), position, torch.zeros_like(index))
     new_slots = index[:, : new.position.shape[1]] + cached
@@ -90,7 +98,7 @@ def locate_keys(new: Places, attention_mask: Tensor | None, cached: Tensor | int
 
 
 def dense_mask(queries: Places, keys: Places, block_size: int | None) -> Tensor:
-    """Boolean, `(batch, 1, queries, keys)`."""
+    """Returns the boolean attention mask `(batch, 1, queries, keys)`, in which true means visible."""
     rows = [label[:, None, :, None] for label in queries.labels(block_size)]
     return sees(rows, [label[:, None, None] for label in keys.labels(block_size)])
 
@@ -100,15 +108,15 @@ def cached_length(cache: Cache | None) -> Tensor | int:
 
 
 class AttentionPattern(NamedTuple):
-    """All that decides which tokens see which in one forward pass."""
+    """Holds everything that determines the attention mask of one forward pass."""
 
     places: Places
     block_size: int | None
     attention_mask: Tensor | None
-    """The caller's. One with four dimensions replaces the pattern."""
+    """This is the caller's mask. A 4D mask replaces the pattern."""
     cache: Cache | None
     is_one_document: bool
-    """Whether that is known of each row without looking at it."""
+    """This is true if each row is known to be one unpadded document without reading any tensor."""
 
     def as_mask(self, dtype: torch.dtype) -> tuple[Tensor | None, bool]:
         """Returns an additive mask if one is needed, and whether its absence means causal attention."""
@@ -123,6 +131,6 @@ class AttentionPattern(NamedTuple):
 
 
 def _is_one_document(places: Places) -> bool:
-    """A traced graph cannot branch on the data, and so always gets a mask."""
+    """Returns whether each row is one clean document. It is false under tracing, which cannot branch on data."""
     is_alike = (places.document == places.document[:, :1]) & (places.copy == CLEAN)
     return not torch.compiler.is_compiling() and bool(is_alike.all())

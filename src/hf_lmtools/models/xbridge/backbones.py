@@ -1,4 +1,4 @@
-"""Loads and places the frozen models, and keeps the record by which a checkpoint finds and recognises them again."""
+"""Loads and places a bridge's frozen models, and records how a checkpoint can find and verify them again."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,53 +45,59 @@ LLM_OPTIONS = ("quantization_config", "max_memory", "offload_folder")
 
 @dataclass
 class BackboneRecord:
-    """What `config.backbones[role]` holds."""
+    """Identifies one backbone. `config.backbones[role]` stores these fields.
+
+    Attributes:
+        name: its model id or absolute folder, or `None` if it exists only in memory.
+        revision: its commit on the Hub.
+        checksum: the checksum of the weights that are published under that name. It is `None` if the backbone exists
+            only in memory, or has only been loaded quantised.
+        dtype: the dtype that it runs in.
+        bundled: whether the checkpoint holds its weights.
+        embedding_checksum: the checksum of its input embeddings and of any adapter, which quantising does not change.
+        loaded_checksum: the checksum of the published weights as they were last loaded. It differs from `checksum`
+            after rounding to float16 or merging an adapter.
+    """
 
     name: str | None
     revision: str | None
     checksum: str | None
-    """Of the weights published under that name; `None` if the backbone exists only in memory, or only quantised."""
     dtype: str
     bundled: bool = False
-    """Whether the checkpoint holds the backbone's weights."""
     embedding_checksum: str | None = None
-    """Of the input embeddings and any adapter that the name brings, which quantising leaves as they are."""
     loaded_checksum: str | None = None
-    """Of those weights as they were last loaded. It differs after rounding to float16, or merging an adapter."""
 
     @property
     def is_local(self) -> bool:
         return not self.name or Path(self.name).is_absolute()
 
 
-def adopt(
+def load_backbone(
     role: str, source: Backbone, dtype: torch.dtype, keeps_wrapper: bool = False, **options: Any
 ) -> tuple[PreTrainedModel, BackboneRecord]:
-    """Loads a backbone for a new bridge, or takes one that is already loaded.
+    """Loads a backbone, or takes one that is already loaded, and returns it frozen, together with its record.
 
-    Of a multimodal LLM only the text model is taken, unless `keeps_wrapper` is set.
+    Only the text model of a multimodal LLM is kept, unless `keeps_wrapper` is set.
     """
     if is_peft_model(source):
-        raise ValueError(
-            f"The {role} is a PeftModel. Pass its adapter's folder, or the result of `merge_and_unload()`."
-        )
+        raise ValueError(f"The {role} is a PeftModel. Pass its adapter's folder, or `merge_and_unload()` it first.")
     name = str(getattr(source, "name_or_path", source))
     name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
     revision = options.pop("revision", None)
     if name and not Path(name).is_absolute():
-        asking = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
-        resolved = resolve_revision(name, revision, **asking)
+        lookup = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
+        resolved = resolve_revision(name, revision, **lookup)
         revision = getattr(resolved, "resolved", resolved)
     unwrap = text_model_of if role == "llm" and not keeps_wrapper else lambda model: model
     if not isinstance(source, torch.nn.Module):
         return _load(role, name, revision, dtype, unwrap, options)
-    model = prepare(role, unwrap(source))
+    model = prepare_backbone(role, unwrap(source))
     if is_quantised(model):
         raise ValueError(
-            f"The {role} is quantised, so nothing can show that it still is {name!r}. Pass that name instead, with "
+            f"The {role} is quantised, so its weights cannot be checked against {name!r}. Pass that name, with "
             '`llm_kwargs={"quantization_config": ...}`.'
         )
-    if name:  # The model may have been changed since it was loaded, which only the original can show.
+    if name:  # The model may have changed since it was loaded, so the record comes from a fresh copy.
         with suppress(OSError, ValueError):
             return model, _load(role, name, revision, model.dtype, unwrap, options)[1]
     return model, BackboneRecord(name or None, revision, None, dtype_name(model.dtype))
@@ -105,18 +111,19 @@ def _load(
     unwrap: Callable[[Any], Any],
     options: dict[str, Any],
 ) -> tuple[PreTrainedModel, BackboneRecord]:
+    """Loads a backbone by name, and checksums it both as it is published and as it is loaded."""
     options = options | {"revision": revision}
-    reading = hub_options(options) | {"trust_remote_code": options.get("trust_remote_code")}
-    config = load_config(name, **reading)
+    fetch_options = hub_options(options) | {"trust_remote_code": options.get("trust_remote_code")}
+    config = load_config(name, **fetch_options)
     auto_class = _auto_class(role, config)
     loaded = published = load_with_adapter(auto_class, name, dtype=dtype, **options)
     if loaded.dtype == torch.float16 and not getattr(config, "quantization_config", None):
-        # float16 rounds away small weights. The files are mapped and not copied, so a second look costs little memory.
-        published = load_with_adapter(auto_class, name, dtype="auto", **reading)
+        # float16 rounds away small weights, so the checksum needs a second load. Memory mapping keeps that cheap.
+        published = load_with_adapter(auto_class, name, dtype="auto", **fetch_options)
     is_as_published = published is loaded and not is_peft_model(loaded)
     published = _drop_unused(role, unwrap(published.get_base_model() if is_peft_model(published) else published))
     checksum, embedding_checksum = _checksum(published), embedding_checksum_of(published)
-    model = prepare(role, unwrap(merged(loaded)))
+    model = prepare_backbone(role, unwrap(merged(loaded)))
     loaded_checksum = checksum if is_as_published else _checksum(model)
     model.came_with_adapter = is_peft_model(loaded) and is_quantised(model)
     return model, BackboneRecord(
@@ -133,7 +140,7 @@ def embedding_checksum_of(model: PreTrainedModel) -> str:
     return weight_checksum(torch.nn.ModuleList([model.get_input_embeddings(), *adapters]))
 
 
-def restore(
+def restore_backbone(
     role: str,
     record: BackboneRecord,
     expected: PreTrainedConfig,
@@ -141,22 +148,22 @@ def restore(
     check_weights: bool,
     **options: Any,
 ) -> tuple[PreTrainedModel, BackboneRecord]:
-    """Loads the backbone that a checkpoint names, or `source` in its place."""
+    """Loads the backbone that a checkpoint names, or `source` in its place, and checks it against the record."""
     options = {"dtype": usable_dtype(record.dtype), "keeps_wrapper": wraps_a_causal_lm(expected), **options}
     if source is not None:
-        model, found = adopt(role, source, **options)
+        model, found = load_backbone(role, source, **options)
     else:
         try:
-            model, found = adopt(role, str(record.name), **{"revision": record.revision, **options})
+            model, found = load_backbone(role, str(record.name), **{"revision": record.revision, **options})
         except OSError as error:
             raise OSError(
                 f"This bridge needs {record.name!r} as its {role}, which could not be loaded. If it has moved, pass "
-                f"`{role}=` or --{role} with its new place. The cause: {error}"
+                f"`{role}=` or --{role} with its new location. The cause: {error}"
             ) from error
     _check_shape(role, model.config, expected)
     checksums = {found.checksum, found.loaded_checksum} - {None}
     if isinstance(source, torch.nn.Module) and (own := weight_checksum(model)) not in checksums:
-        checksums = {own}  # It is not what its name loads.
+        checksums = {own}  # It differs from the model that its name refers to.
     if checksums and record.checksum:
         is_the_same = not checksums.isdisjoint({record.checksum, record.loaded_checksum})
     else:  # One of the two is quantised.
@@ -165,7 +172,7 @@ def restore(
     if check_weights and not is_the_same:
         raise ValueError(
             f"The {role} {found.name or 'passed in'!r} has other weights than {record.name!r} had when this bridge was "
-            f"trained. Pass the original as `{role}=`, or `check_weights=False` to use this one all the same."
+            f"trained. Pass the original as `{role}=`, or `check_weights=False` to use this one anyway."
         )
     return model, found
 
@@ -183,12 +190,13 @@ def _check_shape(role: str, found: PreTrainedConfig, expected: PreTrainedConfig)
         )
 
 
-def build(role: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """A backbone without its weights."""
+def build_backbone(role: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Creates a backbone from its config, without its pretrained weights."""
     return _drop_unused(role, _auto_class(role, config).from_config(config, dtype=dtype))
 
 
-def prepare(role: str, model: PreTrainedModel) -> PreTrainedModel:
+def prepare_backbone(role: str, model: PreTrainedModel) -> PreTrainedModel:
+    """Checks that a model suits its role, freezes it, and works around the quirks of T5 and bitsandbytes."""
     _auto_class(role, model.config)
     head = model.get_output_embeddings()
     if role == "translator" and head.weight is not model.get_input_embeddings().weight:
@@ -204,11 +212,12 @@ def prepare(role: str, model: PreTrainedModel) -> PreTrainedModel:
 
 def _drop_unused(role: str, model: PreTrainedModel) -> PreTrainedModel:
     if role == "encoder" and hasattr(model, "pooler"):
-        model.pooler = None  # often absent from the checkpoint, and then random at each load
+        model.pooler = None  # Checkpoints often lack it, and it would then be random at each load.
     return model
 
 
 def _auto_class(role: str, config: PreTrainedConfig) -> Any:
+    """Returns the Auto class that loads a model for this role. Refuses a model that cannot play the role."""
     if role == "translator":
         family_of(config)
         return AutoModelForSeq2SeqLM
@@ -228,34 +237,30 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def usable_dtype(saved: str) -> torch.dtype:
-    """The saved type, so that outputs stay the same, unless it is bf16 and this machine would have to emulate it."""
+    """Returns the saved dtype, so that outputs stay the same, or fp32 if this machine would have to emulate bf16."""
     return fast_dtype() if saved == "bfloat16" else getattr(torch, saved)
 
 
 def take_llm_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Takes what concerns the LLM out of the options of `from_pretrained`."""
+    """Removes the options that apply to the LLM from the `kwargs` of `from_pretrained`, and returns them."""
     options = {key: kwargs.pop(key) for key in LLM_OPTIONS if key in kwargs}
     if (device_map := kwargs.get("device_map")) in SPREADING_MAPS:
         options["device_map"], kwargs["device_map"] = device_map, default_device()
     elif isinstance(device_map, dict) and device_map.keys() != {""}:
         raise ValueError('Only the LLM can be spread over devices. Pass its map as `llm_kwargs={"device_map": ...}`.')
-    elif device_map is not None:  # a quantised LLM cannot be moved afterwards
+    elif device_map is not None:  # A quantised LLM cannot be moved after loading.
         options["device_map"] = device_map
     return options
 
 
-def moved(backbone: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    return backbone if is_quantised(backbone) or is_spread(backbone) else backbone.to(device)
-
-
-def join_the_llm(bridge: PreTrainedModel) -> None:
-    """Moves all other parts to the device of the LLM's input. `hf_device_map` tells Trainer not to move them again."""
+def move_to_llm_device(bridge: PreTrainedModel) -> None:
+    """Moves the other parts to the device of the LLM's input. `hf_device_map` stops Trainer from moving them again."""
     device = execution_device(bridge.llm.get_input_embeddings())
     for child in bridge.children():
-        if child not in (bridge.llm, bridge.llm_lora):  # each LoRA layer is beside the one that it adapts
+        if child not in (bridge.llm, bridge.llm_lora):  # Each LoRA layer stays beside the layer that it adapts.
             child.to(device)
-    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # PEFT and Trainer look for these on the outermost model
+    for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # PEFT and Trainer read these on the outermost model.
         setattr(bridge, flag, getattr(bridge.llm, flag, False))
     if is_spread(bridge.llm):
-        home = device.index if device.type == "cuda" else str(device)  # as Accelerate writes them
+        home = device.index if device.type == "cuda" else str(device)  # Accelerate names a GPU by its index.
         bridge.hf_device_map = {"": home} | {f"llm.{name}": place for name, place in bridge.llm.hf_device_map.items()}

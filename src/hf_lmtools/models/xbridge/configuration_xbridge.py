@@ -1,4 +1,4 @@
-"""The configuration of a bridge."""
+"""Defines the configuration of a bridge."""
 
 import copy
 from pathlib import Path
@@ -10,7 +10,7 @@ from transformers.configuration_utils import SubConfigSpec
 from ..common.mixins import FORMAT_VERSION, HubReadyConfig, check_format
 
 STAGE_SIDES = {1: ("encoder", "decoder"), 2: ("encoder",), 3: ("decoder",)}
-"""The sides of the bridge that each of the paper's stages trains."""
+"""Each of the paper's stages trains these sides of the bridge."""
 
 
 def check_stage(stage: int, side: str | None) -> None:
@@ -21,34 +21,39 @@ def check_stage(stage: int, side: str | None) -> None:
 
 
 class XBridgeConfig(HubReadyConfig):
-    """Describes a bridge and names its backbones. `from_backbones` fills it in.
+    """Describes a bridge and names its frozen backbones. The model's `from_backbones` creates one.
 
     Args:
         text_config: the LLM's config.
         translator_config: the translator's config.
-        encoder_config: the config of a separate encoder, which then reads in place of the translator's.
-        backbones: for `"llm"`, `"translator"` and `"encoder"`: the name, revision, checksum and dtype.
+        encoder_config: the config of a separate encoder, which is then used in place of the translator's encoder.
+        backbones: the name, revision, checksums and dtype of the `"llm"`, the `"translator"` and the `"encoder"`.
         use_decoder: whether the translator's decoder writes the answers. If not, they are in English.
-        llm_layer: the index into the LLM's `hidden_states` of the states that the decoder mapping reads.
-        embedding_width: the width of the LLM's input, which in some LLMs is not the hidden size.
-        state_width: likewise, the width of those states.
-        encoder_mapping_ratio: the encoder mapping's inner width over the encoder's.
-        embedding_scale: multiplies the encoder mapping's output. `from_backbones` sets it to the size of the LLM's
-            embeddings, so that one learning rate suits every LLM. The paper has 1.
-        num_prompt_offsets: how many prompt tokens before the mapped text get a learned offset. The paper has none.
-        decoder_reads_tokens: whether the decoder mapping also gets the embedding of the token that each state chose.
-            The paper's does not.
-        scores_language: whether the decoder's cross-entropy counts the forced language token, as the paper's does.
+        llm_layer: the negative index into the LLM's `hidden_states` of the states that the decoder mapping reads.
+        embedding_width: the width of the LLM's input embeddings, which in some LLMs differs from the hidden size.
+        state_width: the width of the hidden states at `llm_layer`, which may differ too.
+        encoder_mapping_ratio: the encoder mapping's inner width divided by the encoder's width.
+        embedding_scale: the factor on the encoder mapping's output. `from_backbones` sets it to the root mean square
+            of the LLM's embeddings, so that one learning rate suits every LLM. The paper uses 1.
+        num_prompt_offsets: how many prompt tokens before the mapped text have a learned vector added to their
+            embeddings. The paper uses none.
+        decoder_reads_tokens: whether the decoder mapping also gets the embedding of the token that was chosen from
+            each hidden state. In the paper it does not.
+        scores_language: whether the decoder's cross-entropy includes the forced language token, as in the paper.
         decoder_loss_weight: the weight of the decoder's cross-entropy.
-        transport_loss_weight: the weight of the transport loss.
-        llm_lora: the `LoraConfig` fields of the bridge's own adapter on the LLM, as `add_llm_lora` set them.
-        languages: those that the bridge was trained on.
-        routes: `routes[task][side][language]`, as training chose them; the sides are `"input"` and `"output"`.
-        default_route: for all other languages.
-        has_trained_encoder_mapping: until it has, text never takes the mappings for want of a cascade.
-        stage: the paper's training stage, as `set_stage` chose it.
+        transport_loss_weight: the weight of the optimal transport loss.
+        llm_lora: the `LoraConfig` fields of the bridge's own adapter on the LLM. `add_llm_lora` sets them.
+        languages: the languages that the bridge was trained on.
+        routes: the routes that training chose, as `routes[task][side][language]`. A side is `"input"` or `"output"`.
+        default_route: the route for a language that `routes` does not list.
+        has_trained_encoder_mapping: whether the encoder mapping has been trained. If not, the pipeline does not fall
+            back to the mappings when the default route is unavailable.
+        stage: the paper's training stage. `set_stage` sets it.
         side: `"encoder"` or `"decoder"`, if stage 1 trains only that side.
         format_version: the version of the checkpoint format.
+
+    Raises:
+        ValueError: if the stage or the side is unknown, or the format is newer than this package.
     """
 
     model_type = "xbridge"
@@ -92,7 +97,7 @@ class XBridgeConfig(HubReadyConfig):
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
-        if fields["text_config"]:  # or Transformers would load the mappings as quantised too
+        if fields["text_config"]:  # Transformers would otherwise load the mappings as quantised too.
             fields["text_config"].pop("quantization_config", None)
         return fields
 

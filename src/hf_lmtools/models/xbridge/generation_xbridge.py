@@ -1,4 +1,4 @@
-"""Generation: the LLM answers in English once, and the decoder writes that answer in every language asked for."""
+"""Generates with a bridge: the LLM answers once in English, and the decoder writes that answer in each language."""
 
 import copy
 from collections.abc import Callable
@@ -21,11 +21,11 @@ LABEL_COLUMNS = (
     *("target_ids", "segment_spans", "target_segments"),
 )
 StepCallback = Callable[[Tensor, Callable[[], Tensor]], None]
-"""Gets the ids so far after each step, and a function that returns their states."""
+"""After each step, such a callback gets the ids so far and a function that returns their hidden states."""
 
 
 class Prompt(NamedTuple):
-    """The columns of a batch from which the LLM's input is made. For the bare LLM, the last three are `None`."""
+    """Holds the batch columns that make up the LLM's input. Without mapped text, the last three are `None`."""
 
     prompt_ids: Tensor
     prompt_attention_mask: Tensor
@@ -42,22 +42,22 @@ class Prompt(NamedTuple):
 
 
 def default_generation_config() -> GenerationConfig:
-    """Greedy, whatever the LLM's makers chose for chat: a translation should not vary or avoid repeating a word."""
-    # With no length here, Seq2SeqTrainer would write in Transformers' default of 20.
+    """Returns greedy settings in place of the LLM's own, since a translation should neither vary nor avoid repeats."""
+    # Without `max_length`, Seq2SeqTrainer would fill in Transformers' default of 20.
     return GenerationConfig(do_sample=False, num_beams=1, repetition_penalty=1.0, max_length=DEFAULT_MAX_NEW_TOKENS)
 
 
 @dataclass
 class XBridgeGenerationOutput(ModelOutput):
-    """What `generate(return_dict_in_generate=True)` returns.
+    """Holds the result of `generate(return_dict_in_generate=True)`.
 
     Attributes:
-        sequences: the decoder's ids, ordered by answer and then by target language; the English ids for a bridge
-            without a decoder; `None` if no target language was given.
+        sequences: the decoder's ids, ordered by answer and then by target language. They are the English ids if the
+            bridge has no decoder, and `None` if it has one but no target language was given.
         english_sequences: the LLM's ids, `(answers, seq)`.
-        english_mask: which of those belong to the answer, its end token included.
-        truncated: `(answers,)`, whether an answer ran into the token limit.
-        llm_states: `(answers, seq, hidden)`, the states that the decoder mapping read.
+        english_mask: true for those of the LLM's ids that belong to the answer, including its EOS token.
+        truncated: `(answers,)`, true for an answer that stopped without an EOS token, as at the token limit.
+        llm_states: `(answers, seq, hidden)`, the LLM's hidden states that the decoder mapping read.
     """
 
     sequences: Tensor | None = None
@@ -68,7 +68,7 @@ class XBridgeGenerationOutput(ModelOutput):
 
 
 class XBridgeGenerationMixin(GenerationMixin):
-    """The generation methods of `XBridgeForConditionalGeneration`."""
+    """Provides the generation methods of `XBridgeForConditionalGeneration`."""
 
     @torch.no_grad()
     def generate(
@@ -84,19 +84,45 @@ class XBridgeGenerationMixin(GenerationMixin):
         decoder_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> Tensor | XBridgeGenerationOutput:
-        """Answers a batch from `XBridgeProcessor`, always through the mappings, and decodes each answer in one piece.
+        """Generates an answer in each target language for a batch from `XBridgeProcessor`.
+
+        This method always goes through the mappings, and decodes each answer in one piece. The `"xbridge"` pipeline
+        also chooses a route per language and decodes sentence by sentence.
 
         Args:
-            input_ids: this and the other tensors are the processor's. See `forward`.
-            generation_config: the LLM's settings.
-            decoder_kwargs: the decoder's settings, such as `{"num_beams": 4}`.
+            input_ids: the source texts in the encoder's tokens. All tensor arguments come from the processor.
+            attention_mask: the padding mask of `input_ids`.
+            prompt_ids: the LLM's prompts, with slots for the mapped text.
+            prompt_attention_mask: the padding mask of `prompt_ids`.
+            tgt_lang_ids: `(batch, languages, marker)`, the token ids that name each text's target languages.
+            tgt_lang_mask: the padding mask of `tgt_lang_ids`.
+            end_ids: the token that ends each English answer.
+            generation_config: the LLM's generation settings. The default is greedy search.
+            decoder_kwargs: the decoder's generation settings, such as `{"num_beams": 4}`.
             kwargs: the rest of the batch, and settings that override `generation_config`, such as `max_new_tokens`.
 
         Returns:
             The ids for `processor.batch_decode`, ordered by text and then by target language. With
             `return_dict_in_generate=True`, an `XBridgeGenerationOutput` that holds the English answers too.
+
+        Raises:
+            ValueError: if a bridge without a decoder gets a target language, or a bridge with one gets neither a
+                target language nor `return_dict_in_generate=True`.
+
+        Example:
+            ```python
+            from hf_lmtools import XBridgeForConditionalGeneration, XBridgeProcessor
+
+            backbones = {"translator": "facebook/nllb-200-distilled-600M", "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+            model = XBridgeForConditionalGeneration.from_backbones(**backbones)  # It writes nonsense until trained.
+            processor = XBridgeProcessor.from_backbones(**backbones)
+            inputs = processor(["Ein Hund rennt."], src_lang="de", tgt_lang="fr")
+            output = model.generate(**inputs, max_new_tokens=8, return_dict_in_generate=True)
+            print(processor.decode_english(output.english_sequences))
+            print(processor.batch_decode(output.sequences, skip_special_tokens=True))
+            ```
         """
-        kwargs = {name: value for name, value in kwargs.items() if name not in LABEL_COLUMNS}  # from Seq2SeqTrainer
+        kwargs = {name: each for name, each in kwargs.items() if name not in LABEL_COLUMNS}  # Seq2SeqTrainer adds them.
         wants_dict = self.llm_generation_config(generation_config, dict(kwargs)).return_dict_in_generate
         decodes = tgt_lang_ids is not None
         if decodes and not self.config.has_decoder:
@@ -128,17 +154,18 @@ class XBridgeGenerationMixin(GenerationMixin):
         on_step: StepCallback | None = None,
         **kwargs: Any,
     ) -> XBridgeGenerationOutput:
-        """Runs the first half of `generate`, in which the LLM answers.
+        """Runs the first half of `generate`, in which the LLM answers in English.
 
         Args:
             end_ids: the token that ends each answer.
-            generation_config: the LLM's settings.
-            output_llm_states: whether to return the states that `generate_from_states` needs.
-            on_step: is called after each token, with the ids so far and a function that returns their states.
+            generation_config: the LLM's generation settings.
+            output_llm_states: whether to return the hidden states that `generate_from_states` needs.
+            on_step: a function that is called after each token, with the ids so far and a function that returns their
+                hidden states.
             kwargs: a batch from the processor or from its `for_bare_llm`, and settings such as `max_new_tokens`.
 
         Returns:
-            The English answers, in an output whose `sequences` is `None`.
+            The English answers, in an `XBridgeGenerationOutput` whose `sequences` is `None`.
         """
         prompt, trace = Prompt.pop_from(kwargs), DecodingTrace(output_llm_states)
         config = self.llm_generation_config(generation_config, kwargs, prompt.prompt_attention_mask, end_ids)
@@ -160,7 +187,7 @@ class XBridgeGenerationMixin(GenerationMixin):
             kwargs["stopping_criteria"] = StoppingCriteriaList([*kwargs.get("stopping_criteria", ()), report])
         ids = self.executor.generate_with_llm(self.llm_for(prompt), self.embed(prompt), config, trace, **kwargs)
         is_end = torch.isin(ids, ids.new_tensor(config.eos_token_id or []))
-        # A row that another criterion stopped is padded with end tokens, which it never chose.
+        # A row that another criterion stopped is padded with EOS, so the loop's own lengths are more exact.
         mask = is_end.cumsum(1) - is_end.long() == 0 if trace.lengths is None else length_mask(trace.lengths)
         states = states_of(ids, mask) if output_llm_states else None
         return XBridgeGenerationOutput(None, ids, mask, ~(is_end & mask).any(1), states)
@@ -179,11 +206,12 @@ class XBridgeGenerationMixin(GenerationMixin):
         """Runs the second half of `generate`, in which the decoder writes the LLM's answers in other languages.
 
         Args:
-            llm_states: `(tokens, hidden)`, the states of all answers, end to end.
-            english_ids: `(tokens,)`, the tokens that those states chose.
-            english_mask: `(answers, longest)`, which tells each answer's length.
-            rows: `(outputs,)`, the answer to write in each output. An answer is mapped only once.
-            tgt_lang_ids: `(outputs, marker)`, the language of each output, with `tgt_lang_mask`.
+            llm_states: `(tokens, hidden)`, the hidden states of all answers, concatenated without padding.
+            english_ids: `(tokens,)`, the token that was chosen from each of those states.
+            english_mask: `(answers, longest)`, the padding mask that gives each answer's length.
+            rows: `(outputs,)`, the index of the answer to write in each output. Each answer is mapped only once.
+            tgt_lang_ids: `(outputs, marker)`, the token ids that name each output's language.
+            tgt_lang_mask: the padding mask of `tgt_lang_ids`.
             kwargs: the decoder's generation settings.
 
         Returns:
@@ -193,9 +221,8 @@ class XBridgeGenerationMixin(GenerationMixin):
         with self.autocast():
             memory = unflatten(self.map_states(llm_states, english_ids), english_mask).to(dtype)
         # Converting the cross-attention once saves autocast's conversions at every token.
-        decoder = Translator(
-            with_cross_attention(self.translator, in_dtype(self.cross_attention, dtype)), self.executor
-        )
+        cross_attention = in_dtype(self.cross_attention, dtype)
+        decoder = Translator(with_cross_attention(self.translator, cross_attention), self.executor)
         return decoder.generate(memory[rows], english_mask[rows], tgt_lang_ids, tgt_lang_mask, **kwargs)
 
     @torch.no_grad()
@@ -217,23 +244,26 @@ class XBridgeGenerationMixin(GenerationMixin):
         prompt_mask: Tensor | None = None,
         end_ids: Tensor | None = None,
     ) -> GenerationConfig:
-        """Merges the LLM's generation settings.
+        """Merges the LLM's generation settings from all their sources.
 
         Args:
-            config: overrides the bridge's own generation config, which overrides the LLM's.
+            config: settings that override the bridge's own generation config, which overrides the LLM's.
             kwargs: settings that override all others. They are removed from this dict.
-            prompt_mask: the prompts' mask, by which the answers are kept within the LLM's context.
+            prompt_mask: the prompts' attention mask, which is used to keep the answers within the LLM's context.
             end_ids: further tokens that end an answer.
 
         Returns:
             A new config, whose `max_new_tokens` is set.
+
+        Raises:
+            ValueError: if a prompt leaves no room for an answer.
         """
         settings = copy.deepcopy(config or GenerationConfig())
         overrides = {key: kwargs.pop(key) for key in list(kwargs) if hasattr(settings, key)}
         vars(settings).update({key: value for key, value in overrides.items() if value is not None})
         settings.update(**self.generation_config.to_dict(), defaults_only=True)
 
-        # The prompt is embeddings and never part of the output, so both limits count the answer alone.
+        # The prompt is passed as embeddings and is not part of the output, so both limits count only the answer.
         limit = overrides.get("max_new_tokens") or overrides.get("max_length")
         limit = limit or settings.max_new_tokens or settings.max_length or DEFAULT_MAX_NEW_TOKENS
         if positions := getattr(self.config.get_text_config(), "max_position_embeddings", None):
@@ -245,8 +275,6 @@ class XBridgeGenerationMixin(GenerationMixin):
         ends: list[int] = []
         for ids in (settings.eos_token_id, self.llm.generation_config.eos_token_id, end_ids):
             ends += [] if ids is None else torch.as_tensor(ids).unique().tolist()
-        settings.eos_token_id = settings.pad_token_id = None
-        if ends:
-            # Padding with an end token marks the end of rows that stopped for another reason too.
-            settings.eos_token_id, settings.pad_token_id = ends, ends[-1]
+        # Padding with EOS also marks the end of the rows that stopped for another reason.
+        settings.eos_token_id, settings.pad_token_id = (ends, ends[-1]) if ends else (None, None)
         return settings

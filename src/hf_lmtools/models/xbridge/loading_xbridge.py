@@ -1,4 +1,4 @@
-"""Builds, saves and loads a bridge, whose checkpoint names its backbones instead of holding them."""
+"""Builds, saves and loads a bridge. Its checkpoint names the frozen backbones instead of holding their weights."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
@@ -19,14 +19,13 @@ from .backbones import (
     SUB_CONFIGS,
     Backbone,
     BackboneRecord,
-    adopt,
-    build,
+    build_backbone,
     dtype_name,
     embedding_checksum_of,
-    join_the_llm,
-    moved,
-    prepare,
-    restore,
+    load_backbone,
+    move_to_llm_device,
+    prepare_backbone,
+    restore_backbone,
     take_llm_options,
     usable_dtype,
 )
@@ -36,22 +35,15 @@ from .translators import copy_cross_attention
 
 logger = logging.get_logger("transformers.hf_lmtools")
 LORA_DEFAULTS = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
-UNSUPPORTED_LORA_SETTINGS = (
-    "modules_to_save",
-    "bias",
-    "trainable_token_indices",
-    "layer_replication",
-    "target_parameters",
-)
+REFUSED_LORA_FIELDS = ("modules_to_save", "bias", "trainable_token_indices", "layer_replication", "target_parameters")
 
 
 def lora_config(settings: dict[str, Any]) -> Any:
-    """Refuses what would train or change the LLM's own weights."""
-    changes_weights = str(settings.get("init_lora_weights", True)) not in ("True", "False", "gaussian")
-    if (
-        refused := [name for name in UNSUPPORTED_LORA_SETTINGS if name in settings]
-        + ["init_lora_weights"] * changes_weights
-    ):
+    """Returns PEFT's `LoraConfig` for these settings. Refuses any that would train or change the LLM's own weights."""
+    refused = [name for name in REFUSED_LORA_FIELDS if name in settings]
+    if str(settings.get("init_lora_weights", True)) not in ("True", "False", "gaussian"):
+        refused.append("init_lora_weights")
+    if refused:
         raise ValueError(f"The LoRA setting {refused[0]!r} would change the frozen LLM itself. Leave it out.")
     try:
         return import_peft().LoraConfig(**settings)
@@ -60,35 +52,32 @@ def lora_config(settings: dict[str, Any]) -> Any:
 
 
 class LLMLora(nn.ModuleList):
-    """The bridge's own LoRA on the LLM, in fp32. It works in a view, so the other routes still have the bare LLM."""
+    """Holds the bridge's own fp32 LoRA for the LLM. It is applied to a view, so other routes get the unchanged LLM."""
 
     def __init__(self, llm: PreTrainedModel, settings: dict[str, Any]) -> None:
         view = with_modules(llm, {name: module for name, module in llm.named_modules() if not list(module.children())})
         import_peft().inject_adapter_in_model(lora_config(settings), view)
-        layers: dict[str, Any] = {name: module for name, module in view.named_modules() if hasattr(module, "lora_A")}
-        own = (
-            {name: child for name, child in layer.named_children() if name != "base_layer"} for layer in layers.values()
-        )
-        super().__init__(nn.ModuleDict(parts).float() for parts in own)
-        self.layers = layers
-        for parts, layer in zip(self, layers.values(), strict=True) if is_spread(llm) else ():
-            # Beside an offloaded weight, PEFT leaves its own empty too.
-            parts.to_empty(device=execution_device(layer.base_layer))
-            for child in (each for each in parts.modules() if isinstance(each, nn.Linear)):
-                child.reset_parameters()
-            layer.reset_lora_parameters("default", settings.get("init_lora_weights", True))
+        super().__init__()
+        self.layers: dict[str, Any] = {name: each for name, each in view.named_modules() if hasattr(each, "lora_A")}
+        for layer in self.layers.values():
+            parts = nn.ModuleDict({name: child for name, child in layer.named_children() if name != "base_layer"})
+            self.append(parts.float())
+            if is_spread(llm):  # Next to an offloaded weight, PEFT leaves its own weights on the meta device.
+                parts.to_empty(device=execution_device(layer.base_layer))
+                for child in (each for each in parts.modules() if isinstance(each, nn.Linear)):
+                    child.reset_parameters()
+                layer.reset_lora_parameters("default", settings.get("init_lora_weights", True))
 
     def applied_to(self, llm: PreTrainedModel) -> PreTrainedModel:
-        layers = {
-            name: with_module(layer, "base_layer", llm.get_submodule(name)) for name, layer in self.layers.items()
-        }
+        """Returns a view of the LLM that runs this LoRA."""
+        layers = {name: with_module(each, "base_layer", llm.get_submodule(name)) for name, each in self.layers.items()}
         return with_modules(llm, layers)
 
 
 class XBridgePreTrainedModel(HubReady, Adaptable):
-    """The half of `XBridgeForConditionalGeneration` that looks after its `llm`, `translator` and `encoder`."""
+    """Loads, freezes and saves the `llm`, `translator` and `encoder` of `XBridgeForConditionalGeneration`."""
 
-    # Modules, or `None` where a bridge does without them.
+    # Each of these parts is `None` if the bridge does not have it.
     llm: Any
     translator: Any
     encoder: Any
@@ -97,7 +86,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
     executor: Any
     make_executor: Callable[[], XBridgeExecutor] = XBridgeExecutor
     """Importing the package replaces this with the fast executor of `hf_lmtools.runtime`."""
-    _waiting_adapters: list[Callable[[], Any]] | None = None
+    _pending_adapters: list[Callable[[], Any]] | None = None
     _ever_adapted: frozenset[str] = frozenset()
 
     @classmethod
@@ -112,25 +101,29 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         llm_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Builds an untrained bridge.
+        """Builds an untrained bridge. Each backbone may be a model id, a folder or a loaded model.
 
         Args:
-            translator: a model id, a folder or a loaded model, as are the next two.
+            translator: an NLLB, M2M100, mBART-50, T5 or MADLAD-400 model. Without one, answers are in English.
             llm: a causal LM that takes `inputs_embeds`, a multimodal model that holds one, or a PEFT adapter's folder.
-            encoder: reads in place of the translator's encoder. With no translator, answers are in English.
-            dtype: for the backbones that are loaded here. `"auto"` is bf16 where the hardware is fast at it.
+            encoder: a text encoder, such as XLM-R, to use in place of the translator's encoder.
+            dtype: the dtype of the backbones that are loaded here. `"auto"` is bf16 if the hardware has instructions
+                for it, and otherwise fp32.
             revisions: Hub revisions by role, such as `{"llm": "main"}`.
             llm_kwargs: further options for the LLM's `from_pretrained`.
             options: fields of `XBridgeConfig`, and Hub options such as `token`.
 
         Returns:
             The bridge, in eval mode.
+
+        Raises:
+            ValueError: if an option is unknown, or a backbone is missing or does not suit its role.
         """
         hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
         if unknown := options.keys() - {field.name for field in dataclasses.fields(XBridgeConfig)}:
             raise ValueError(f"Unknown options {sorted(unknown)}. See the fields of `XBridgeConfig`.")
         if llm is None or (translator is None and encoder is None):
-            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
+            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to encode its input.")
         dtype = fast_dtype() if dtype == "auto" else dtype
         models, records, sources = {}, {}, {"translator": translator, "encoder": encoder, "llm": llm}
         check_revisions(revisions, sources)
@@ -138,7 +131,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             if source is not None:
                 load_options = {"dtype": dtype, "revision": (revisions or {}).get(role), **hub_options}
                 load_options |= (llm_kwargs or {}) if role == "llm" else {}
-                models[role], record = adopt(role, source, **load_options)
+                models[role], record = load_backbone(role, source, **load_options)
                 records[role] = dataclasses.asdict(record)
         options = {"has_trained_encoder_mapping": False} | options
         options = measure_llm(models["llm"], options.get("llm_layer", XBridgeConfig.llm_layer)) | options
@@ -157,18 +150,24 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         check_weights: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """Loads a bridge, and then the backbones that it names.
+        """Loads a bridge, and then the backbones that its checkpoint names.
 
         Args:
             pretrained_model_name_or_path: the bridge's folder or model id.
-            llm: where the LLM is now, if it has moved. Likewise `translator` and `encoder`.
+            llm: the LLM to use in place of the named one, for example because its folder has moved.
+            translator: the translator to use in place of the named one.
+            encoder: the separate encoder to use in place of the named one.
             llm_kwargs: further options for the LLM's `from_pretrained`.
-            check_weights: whether to refuse backbones with other weights than the bridge was trained on.
-            kwargs: as in Transformers. `dtype` applies to the backbones; `quantization_config`, `max_memory`,
-                `offload_folder` and a `device_map` such as `"auto"` to the LLM.
+            check_weights: whether to refuse a backbone whose weights differ from those used in training.
+            kwargs: as in Transformers. `dtype` applies to the backbones. `quantization_config`, `max_memory`,
+                `offload_folder` and a `device_map` such as `"auto"` apply to the LLM.
 
         Returns:
             The bridge, in eval mode.
+
+        Raises:
+            OSError: if the checkpoint or a backbone cannot be found.
+            ValueError: if a backbone's shape or weights differ from those used in training.
         """
         dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
         wants_info = kwargs.pop("output_loading_info", False)
@@ -181,7 +180,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         model, info = super().from_pretrained(
             pretrained_model_name_or_path, dtypes, dtype=torch.float32, output_loading_info=True, **kwargs
         )
-        if model._waiting_adapters:  # Transformers has then reported on the adapter, and not on the bridge.
+        if model._pending_adapters:  # Transformers has then reported on the adapter, and not on the bridge.
             _, info = super().from_pretrained(model.name_or_path, dtypes, output_loading_info=True, **options)
         if wrong := sorted({*info["missing_keys"], *info["unexpected_keys"]}):
             raise ValueError(
@@ -193,23 +192,23 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             if sources[role] is not None:
                 raise ValueError(f"This bridge was trained without a separate {role}. Leave out `{role}=`.")
         device = model.encoder_mapping.boundary.device
-        for role in sorted(model.config.backbones, key="llm".__eq__):  # the LLM last, to spread over what is left
+        for role in sorted(model.config.backbones, key="llm".__eq__):  # The LLM is last, to use the memory left.
             model._restore_backbone(role, sources[role], check_weights, device, by_role[role])
         model._attach_backbones()
-        waiting, model._waiting_adapters = model._waiting_adapters, None
-        for load in waiting:
+        pending, model._pending_adapters = model._pending_adapters, None
+        for load in pending:
             info = load().to_dict()
         return (model.eval(), info) if wants_info else model.eval()
 
     def load_adapter(self, *args: Any, **kwargs: Any) -> LoadStateDictInfo:
-        """Given an adapter's folder, `from_pretrained` asks for this before the backbones are there."""
-        if self._waiting_adapters is None:
+        """Loads a PEFT adapter as Transformers does. In `from_pretrained`, it waits until the backbones are loaded."""
+        if self._pending_adapters is None:
             return super().load_adapter(*args, **kwargs)
-        self._waiting_adapters.append(partial(super().load_adapter, *args, **kwargs))
-        return LoadStateDictInfo(set(), set(), set(), [], {}, set())  # with nothing to report yet
+        self._pending_adapters.append(partial(super().load_adapter, *args, **kwargs))
+        return LoadStateDictInfo(set(), set(), set(), [], {}, set())  # There is nothing to report yet.
 
     def _has_loaded_adapter(self) -> bool:
-        """Whether an adapter came through Transformers' `load_adapter` or `add_adapter`, and not `get_peft_model`."""
+        """Returns whether an adapter came from `load_adapter` or `add_adapter`, and not from `get_peft_model`."""
         try:
             return self.has_adapter and self.active_adapters() is not None
         except ValueError:
@@ -229,12 +228,19 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         bundle_backbones: bool | Collection[str] = False,
         **kwargs: Any,
     ) -> None:
-        """Saves the trained parts, and each backbone that its name would not bring back as it is now.
+        """Saves the trained parts, and any backbone that could not be loaded again by name as it is now.
 
         Args:
-            save_directory: the folder to write. `is_main_process`, `state_dict` and `kwargs` are as in Transformers.
-            bundle_backbones: `True` saves all backbones, so that the checkpoint loads with nothing else at hand. A
-                list such as `["translator"]` saves those.
+            save_directory: the folder to write.
+            is_main_process: whether this process writes the files, as in Transformers.
+            state_dict: the weights to save in place of the model's own, as in Transformers.
+            bundle_backbones: `True` saves all backbones, so that the checkpoint needs no other model. A list such as
+                `["translator"]` saves only those.
+            kwargs: as in Transformers.
+
+        Raises:
+            ValueError: if the folder holds one of the backbones, the model has an unmerged adapter from
+                `get_peft_model`, or a backbone that must be saved is quantised or sharded.
         """
         for role, record_fields in self.config.backbones.items():
             if record_fields["name"] == str(Path(save_directory).resolve()):
@@ -259,7 +265,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             if record.bundled and (is_quantised(backbone) or is_sharded(backbone)):
                 raise ValueError(
                     f"The {role} is quantised or sharded, and cannot be saved with the bridge. Keep it frozen, save "
-                    "adapters unmerged, and bundle or merge after loading the bridge plainly."
+                    "adapters unmerged, and bundle or merge after loading the bridge without quantising or sharding."
                 )
             if not record.bundled:
                 state_dict = {key: value for key, value in state_dict.items() if not key.startswith(f"{role}.")}
@@ -271,7 +277,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             self.config.backbones = live_records
 
     def load_state_dict(self, state_dict: dict[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        """Does not miss the backbones' weights, which Trainer would list on every resume."""
+        """Loads weights as torch does, but does not report the backbones' as missing, which every resume would log."""
         result = super().load_state_dict(state_dict, strict=False, assign=assign)
         result.missing_keys[:] = [key for key in result.missing_keys if key.partition(".")[0] not in SUB_CONFIGS]
         if strict and (result.missing_keys or result.unexpected_keys):
@@ -280,27 +286,36 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         return result
 
     def note_training(self, encoder_side: bool) -> None:
-        """Drops the routes, which were chosen for other weights. Call it after changing the mappings by hand."""
+        """Records that the weights have changed, and drops the routes that were chosen for the old weights.
+
+        A backward pass calls this by itself. Call it yourself after you change the mappings in any other way.
+
+        Args:
+            encoder_side: whether the encoder mapping is among the parts that changed.
+        """
         self.config.routes = {}
         self.config.has_trained_encoder_mapping |= encoder_side
 
     def add_llm_lora(self, **settings: Any) -> Self:
-        """Gives the LLM an adapter that trains with the encoder mapping, and that only mapped text passes through.
+        """Adds a LoRA to the LLM that trains with the encoder mapping and applies only to prompts with mapped text.
 
         Args:
             settings: fields of PEFT's `LoraConfig`. The default is rank 16 on all linear layers.
 
         Returns:
             This model.
+
+        Raises:
+            ValueError: if the bridge already has such a LoRA, or a setting would change the LLM's own weights.
         """
         if self.llm_lora is not None:
-            raise ValueError("This bridge already has a LoRA on its LLM, which goes on training. Add no second one.")
+            raise ValueError("This bridge already has a LoRA on its LLM. Train that one instead of adding another.")
         self.llm_lora = LLMLora(self.llm, LORA_DEFAULTS | settings).train(self.training)
         self.config.llm_lora = LORA_DEFAULTS | settings
         return self.set_stage(self.config.stage, self.config.side)
 
     def train(self, mode: bool = True) -> Self:
-        """Leaves the frozen backbones in eval mode, so that they apply neither dropout nor layerdrop."""
+        """Sets the mode, but keeps frozen backbones in eval mode so that they apply neither dropout nor layerdrop."""
         self.training = mode
         for child in self.children():
             # Only the first weight is checked, since Trainer calls this at every step and backbones have thousands.
@@ -318,16 +333,17 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         every_n_layers: int = 1,
         offload: bool = False,
     ) -> None:
-        """As in Transformers, but refuses reentrant checkpointing."""
+        """Turns on activation checkpointing with Transformers' arguments, but refuses `use_reentrant=True`."""
         if (activation_checkpointing_kwargs or {}).get("use_reentrant"):
-            raise ValueError("With `use_reentrant=True`, the decoder's memory gets no sound gradient. Set it to False.")
+            raise ValueError("With `use_reentrant=True`, the decoder's memory gets no valid gradient. Set it to False.")
         super().activation_checkpointing_enable(activation_checkpointing_kwargs, every_n_layers, offload)
         self.executor.offloads = offload
 
     def enable_input_require_grads(self) -> None:
-        """Does nothing. Only reentrant checkpointing needs it, and it would make the frozen encoder keep its states."""
+        """Does nothing. Only reentrant checkpointing needs it, and the frozen encoder would keep its activations."""
 
     def named_backbones(self) -> Iterator[tuple[str, PreTrainedModel]]:
+        """Yields the role and the model of each backbone that the bridge has."""
         return ((role, getattr(self, role)) for role in SUB_CONFIGS if getattr(self, role) is not None)
 
     def _record(self, role: str) -> BackboneRecord:
@@ -337,13 +353,13 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         return record if backbone is None else dataclasses.replace(record, dtype=dtype_name(backbone.dtype))
 
     def holds_weights_of(self, role: str) -> bool:
-        """Whether a checkpoint must hold this backbone, since its name would not bring it back as it is now."""
+        """Returns whether a checkpoint must hold this backbone, as it could not be loaded by name as it is now."""
         backbone, record = getattr(self, role), self._record(role)
         if record.bundled:
             return True
         if any(parameter.requires_grad for parameter in backbone.parameters()):
             differs = True
-        elif is_quantised(backbone) or is_sharded(backbone):  # neither has a checksum
+        elif is_quantised(backbone) or is_sharded(backbone):  # Such weights have no checksum.
             differs = is_quantised(backbone) and role in self._ever_adapted
         else:
             differs = weight_checksum(backbone) not in (record.checksum, record.loaded_checksum)
@@ -352,7 +368,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
         return differs
 
     def _init_backbones(self, given: dict[str, PreTrainedModel], dtypes: dict[str, torch.dtype]) -> None:
-        """Ends `__init__`. While a checkpoint loads, the backbones that it lacks stay `None`, and cost nothing."""
+        """Finishes `__init__`. While a checkpoint loads, the backbones that it does not hold stay `None` for now."""
         loading = torch.get_default_device().type == "meta"
         if unknown := given.keys() - SUB_CONFIGS.keys():
             raise TypeError(f"Unexpected arguments {sorted(unknown)}.")
@@ -362,16 +378,15 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             if role in given:
                 setattr(self, role, given[role])
             elif config is not None and (record.bundled or not loading):
-                dtype = dtypes.get(role) or usable_dtype(record.dtype)
-                setattr(self, role, build(role, config, dtype))
-        if loading and self.config.has_decoder:  # a shell for the trained weights to load into
-            shell = build("translator", self.config.translator_config, torch.float32)
-            self.cross_attention = copy_cross_attention(shell)
+                setattr(self, role, build_backbone(role, config, dtypes.get(role) or usable_dtype(record.dtype)))
+        if loading and self.config.has_decoder:  # The trained weights need empty modules to load into.
+            empty = build_backbone("translator", self.config.translator_config, torch.float32)
+            self.cross_attention = copy_cross_attention(empty)
         if loading and self.config.llm_lora:
-            self.llm_lora = LLMLora(build("llm", self.config.text_config, torch.float32), self.config.llm_lora)
+            self.llm_lora = LLMLora(build_backbone("llm", self.config.text_config, torch.float32), self.config.llm_lora)
         self.post_init()
         if loading:
-            self._waiting_adapters = []
+            self._pending_adapters = []
         else:
             self._attach_backbones()
 
@@ -390,14 +405,15 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             record.checksum = record.loaded_checksum = weight_checksum(getattr(self, role))
             record.embedding_checksum = embedding_checksum_of(getattr(self, role))
         expected = getattr(self.config, SUB_CONFIGS[role])
-        backbone, record = restore(role, record, expected, source, check_weights, **options)
-        is_placed = "device_map" in options and backbone is not source
-        setattr(self, role, backbone if is_placed else moved(backbone, device))
+        backbone, record = restore_backbone(role, record, expected, source, check_weights, **options)
+        is_placed = ("device_map" in options and backbone is not source) or is_spread(backbone)
+        setattr(self, role, backbone if is_placed or is_quantised(backbone) else backbone.to(device))
         self.config.backbones[role] = dataclasses.asdict(record)
 
     def _attach_backbones(self) -> None:
+        """Sets up everything that needs the loaded backbones: the trained copies, the devices and the executor."""
         for role, backbone in self.named_backbones():
-            prepare(role, backbone)
+            prepare_backbone(role, backbone)
             setattr(self.config, SUB_CONFIGS[role], backbone.config)
             self._no_split_modules |= set(backbone._no_split_modules or ())
         self.all_tied_weights_keys = self.get_expanded_tied_weights_keys(all_submodels=True)
@@ -409,7 +425,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             trained, self.llm_lora = self.llm_lora, LLMLora(self.llm, self.config.llm_lora)
             if trained is not None:
                 self.llm_lora.load_state_dict(trained.state_dict())
-        join_the_llm(self)
+        move_to_llm_device(self)
         self.executor = type(self).make_executor()
         self.executor.attach(self.llm, self.translator, self.config.llm_layer)
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):

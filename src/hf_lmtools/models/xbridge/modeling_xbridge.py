@@ -1,4 +1,8 @@
-"""XBridge (Bu and Feng, 2026): encoder, encoder mapping, LLM, decoder mapping, decoder, and their three losses."""
+"""Defines XBridge (Bu and Feng, 2026) and its three losses.
+
+Text flows through the encoder, the encoder mapping, the LLM, the decoder mapping and the decoder. The encoder mapping's
+output is called the mapped text. The decoder mapping's output is the memory that the decoder's cross-attention reads.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,13 +26,13 @@ from .translators import Translator, with_cross_attention
 
 LOSS_NAMES = ("llm_loss", "decoder_loss", "transport_loss")
 NORM_EPS = 1e-6
-# Adam moves every weight by about the learning rate per step. An offset is one weight, where an output of the mapping
-# sums a thousand, so offsets are scaled up to learn at the mapping's pace.
+# Adam moves each weight by about the learning rate per step. An output of the mapping depends on about a thousand
+# weights and a prompt offset on only one, so the offsets are scaled up to learn as fast as the mapping.
 OFFSET_GAIN = 150.0
 
 
 class MappingBlock(nn.Module):
-    """An RMS norm and a two-layer MLP."""
+    """Applies an RMS norm and a two-layer MLP."""
 
     def __init__(self, in_width: int, inner_width: int, out_width: int) -> None:
         super().__init__()
@@ -52,7 +56,10 @@ class EncoderMapping(nn.Module):
         self.prompt_offsets = nn.Parameter(torch.empty(num_offsets, llm_width)) if num_offsets else None
 
     def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns each row's mapped states and then the boundary, row after row, and the prompt's offsets."""
+        """Returns the mapped text and the prompt offsets.
+
+        The mapped text is `(tokens, hidden)` without padding: each row's mapped states, and then the boundary vector.
+        """
         lengths = mask.sum(1)
         slots = length_mask(lengths + 1)
         is_state = (slots.cumsum(1) <= lengths[:, None])[slots]
@@ -63,7 +70,7 @@ class EncoderMapping(nn.Module):
 
 
 class DecoderMapping(nn.Module):
-    """Turns the LLM's states into a memory for the translator's decoder."""
+    """Turns the LLM's hidden states into a memory for the translator's decoder."""
 
     def __init__(self, llm_width: int, decoder_width: int, token_width: int | None) -> None:
         super().__init__()
@@ -73,22 +80,22 @@ class DecoderMapping(nn.Module):
         self.token = nn.Linear(token_width, inner, bias=False) if token_width else None
 
     def forward(self, states: Tensor, token_embeds: Tensor) -> Tensor:
-        """A state holds only the distribution of the next token, so the mapping also reads the chosen one."""
+        """Maps each hidden state together with the token chosen from it, since a state holds only a distribution."""
         chosen = None
         if self.token is not None:
-            chosen = self.token(
-                F.rms_norm(token_embeds.to(self.token.weight.dtype), token_embeds.shape[-1:], eps=NORM_EPS)
-            )
+            embeds = token_embeds.to(self.token.weight.dtype)
+            chosen = self.token(F.rms_norm(embeds, embeds.shape[-1:], eps=NORM_EPS))
         return self.second(self.first(states, chosen))
 
 
 def transport_cost(english: Tensor, english_mask: Tensor, mapped: Tensor, mapped_mask: Tensor) -> Tensor:
-    """Returns `sum_i a_i * min_j (1 - cos(english_i, mapped_j))` for each example, with `a_i` ~ `|english_i|`.
+    """Returns `sum_i a_i * min_j (1 - cos(english_i, mapped_j))` for each example.
 
-    This is optimal transport without its second marginal, and so a lower bound on the exact cost.
-    States are `(batch, seq, hidden)` and masks are boolean `(batch, seq)`.
+    The masses `a_i` are proportional to the norms of the `english` states. This is optimal transport without its second
+    marginal constraint, and so a lower bound on the exact cost. States are `(batch, seq, hidden)`, and masks are
+    boolean `(batch, seq)`.
     """
-    with torch.autocast(mapped.device.type, enabled=False):  # bf16 cannot resolve cosines near 1
+    with torch.autocast(mapped.device.type, enabled=False):  # bf16 cannot resolve cosines near 1.
         english, mapped = english.float(), mapped.float()
         cosines = F.normalize(english, dim=-1) @ F.normalize(mapped, dim=-1).mT
         nearest = cosines.masked_fill(~mapped_mask[:, None], -1).amax(-1)
@@ -98,15 +105,15 @@ def transport_cost(english: Tensor, english_mask: Tensor, mapped: Tensor, mapped
 
 @dataclass
 class XBridgeOutput(ModelOutput):
-    """What a bridge's `forward` returns. Losses that the stage does not use are `None`.
+    """Holds the result of a bridge's `forward`. Losses that the current stage does not use are `None`.
 
     Attributes:
         loss: the weighted sum of the next three.
         llm_loss: the LLM's cross-entropy, per English token.
         decoder_loss: the decoder's cross-entropy, per target token.
         transport_loss: the transport cost, per segment.
-        logits: the LLM's, `(batch, answer, vocab)`. Position `i` predicts token `i` of the English answer.
-        decoder_logits: the decoder's, `(segments, target, vocab)`. Position `i` predicts token `i` of the target.
+        logits: the LLM's logits, `(batch, answer, vocab)`. Position `i` predicts token `i` of the English answer.
+        decoder_logits: the decoder's logits, `(segments, target, vocab)`. Position `i` predicts target token `i`.
         hidden_states: the LLM's embeddings and each layer's output, at the same positions as `logits`.
     """
 
@@ -122,13 +129,13 @@ class XBridgeOutput(ModelOutput):
 class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationMixin):
     """Lets a frozen English LLM read and answer in a translator's languages.
 
-    Make one with `from_backbones` or `from_pretrained`. The mappings and the copy of the decoder's cross-attention
-    are trained and kept in fp32; `llm`, `translator` and `encoder` are frozen.
+    Create one with `from_backbones` or `from_pretrained`. The two mappings and a copy of the decoder's cross-attention
+    are trained, and are kept in fp32. The backbones `llm`, `translator` and `encoder` are frozen.
 
     Args:
         config: the bridge's configuration.
-        dtypes: by role, the dtype of each backbone that is built from its config.
-        given: backbones that are already loaded, by role.
+        dtypes: the dtype of each backbone that is built from its config, by role, such as `{"llm": torch.bfloat16}`.
+        given: backbones that are already loaded, as `llm=`, `translator=` and `encoder=`.
 
     Example:
         ```python
@@ -152,16 +159,16 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
         self, config: XBridgeConfig, dtypes: dict[str, torch.dtype] | None = None, **given: PreTrainedModel
     ) -> None:
         super().__init__(config)
-        reader_config = config.encoder_config or config.translator_config
-        if config.text_config is None or reader_config is None:
-            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to read with.")
-        self.loss_type = None  # or Trainer, going by the class's name, would count labels as if they were shifted
+        encoder_config = config.encoder_config or config.translator_config
+        if config.text_config is None or encoder_config is None:
+            raise ValueError("A bridge needs an `llm=`, and a `translator=` or an `encoder=` to encode its input.")
+        self.loss_type = None  # From the class name, Trainer would guess that it must shift the labels to count them.
         self.generation_config = default_generation_config()
 
         hidden_size = config.text_config.get_text_config().hidden_size
         embedding_width = config.embedding_width or hidden_size
         self.encoder_mapping = EncoderMapping(
-            reader_config.hidden_size,
+            encoder_config.hidden_size,
             embedding_width,
             config.encoder_mapping_ratio,
             config.num_prompt_offsets,
@@ -170,9 +177,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
         self.decoder_mapping = self.cross_attention = None
         if config.has_decoder:
             token_width = embedding_width if config.decoder_reads_tokens else None
-            self.decoder_mapping = DecoderMapping(
-                config.state_width or hidden_size, config.translator_config.d_model, token_width
-            )
+            state_width = config.state_width or hidden_size
+            self.decoder_mapping = DecoderMapping(state_width, config.translator_config.d_model, token_width)
         self._init_backbones(given, dtypes or {})
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -189,19 +195,22 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
                 init.zeros_(module.prompt_offsets)
 
     def set_stage(self, stage: int, side: str | None = None) -> Self:
-        """Chooses which parts train and which losses count.
+        """Chooses which parts are trained and which losses are computed.
 
         Args:
-            stage: the paper's stage. 1 trains both sides, 2 the encoder mapping, and 3 the decoder mapping and the
-                cross-attention.
+            stage: the paper's stage. Stage 1 trains both sides, stage 2 the encoder mapping, and stage 3 the decoder
+                mapping and the cross-attention.
             side: `"encoder"` or `"decoder"`, to train only that side in stage 1.
 
         Returns:
             This model.
+
+        Raises:
+            ValueError: if the stage or the side is unknown, or trains only a decoder that the bridge does not have.
         """
         check_stage(stage, side)
         if (stage == 3 or side == "decoder") and not self.config.has_decoder:
-            raise ValueError("That trains only the decoder side, and this bridge has none. Use stage 1 or 2.")
+            raise ValueError(f"Stage {stage} would train only the decoder, and this bridge has none. Use stage 2.")
         self.config.stage, self.config.side = stage, side
         if not self.has_adapter:  # PEFT saves only what it has unfrozen itself, so anything else would be lost.
             parts = {"encoder": ("encoder_mapping", "llm_lora"), "decoder": ("decoder_mapping", "cross_attention")}
@@ -239,33 +248,41 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
         """Computes the current stage's losses on a batch from `XBridgeProcessor`.
 
         Args:
-            input_ids: the source text in the encoder's tokens, with `attention_mask`.
-            prompt_ids: the LLM's prompt, with `prompt_attention_mask`.
-            labels: the English answer in the LLM's tokens, unshifted and padded with -100.
-            english_ids: that answer in the translator's tokens, with `english_attention_mask`.
-            target_ids: the answer in the target language, padded with -100.
-            tgt_lang_ids: the target language's marker, with `tgt_lang_mask`.
-            segment_spans: `(batch, segments, 2)`, the ranges of `labels` that the decoder writes one by one, padded
-                with zeros. By default it writes each answer at once.
-            target_segments: the segment of each of `target_ids`, counted from 1, as `english_segments` is for
-                `english_ids`.
-            end_ids: the token that ends each answer.
+            input_ids: the source texts in the encoder's tokens.
+            attention_mask: the padding mask of `input_ids`.
+            prompt_ids: the LLM's prompts, with slots for the mapped text.
+            prompt_attention_mask: the padding mask of `prompt_ids`.
+            labels: the English answers in the LLM's tokens, unshifted and padded with -100.
+            english_ids: the same answers in the translator's tokens, for the transport loss.
+            english_attention_mask: the padding mask of `english_ids`.
+            target_ids: the answers in the target language, padded with -100.
+            tgt_lang_ids: the token ids that name each row's target language.
+            tgt_lang_mask: the padding mask of `tgt_lang_ids`.
+            segment_spans: `(batch, segments, 2)`, the ranges of `labels` that the decoder writes separately, usually
+                sentences. They are padded with zeros. By default each answer is one segment.
+            target_segments: the segment of each token in `target_ids`, counted from 1.
+            end_ids: the token that ends each English answer.
             prompt_token_types: 1 at the prompt's slots for the mapped text, 2 at a system prompt or an earlier turn,
                 and 0 elsewhere.
-            sentence_ids: the sentence of each of `input_ids`, counted from 1. The encoder reads each by itself.
-            llm_states: what `answer_states` returned for these rows, if only the decoder side trains. The LLM then
-                does not run.
-            num_items_in_batch: from `count_loss_items`, when this batch is one part of an optimiser step.
-            skip_logits: `False` returns the logits too, which take much memory. By default they come only without
-                `labels`, for the answer's first token.
-            output_hidden_states: returns the LLM's hidden states, and the logits.
-            return_dict: `False` gives a tuple.
-            kwargs: `shift_labels` is the English answer in place of `labels`, as `XBridgeCollator` may give it.
+            sentence_ids: the sentence of each token in `input_ids`, counted from 1. Sentences are encoded separately.
+            english_segments: the segment of each token in `english_ids`, counted from 1.
+            llm_states: the result of `answer_states` for these rows, so that the LLM need not run. They are accepted
+                only while the decoder side trains alone.
+            num_items_in_batch: the result of `count_loss_items`, if this batch is one part of an optimiser step.
+            skip_logits: `False` also returns the logits, which take much memory. By default they are returned only
+                without `labels`, and then predict the answer's first token.
+            output_hidden_states: whether to return the LLM's hidden states, and the logits with them.
+            return_dict: `False` returns a tuple.
+            kwargs: only `shift_labels`, which then holds the English answers in place of `labels`. `XBridgeCollator`
+                passes it for a batch with targets.
 
         Returns:
             An `XBridgeOutput`.
+
+        Raises:
+            ValueError: if the batch lacks the English answers or the targets that the stage trains on.
         """
-        labels = kwargs.pop("shift_labels", labels)  # In the signature, Trainer would demand it of every batch.
+        labels = kwargs.pop("shift_labels", labels)  # Trainer requires every label in the signature.
         if kwargs:
             raise TypeError(f"`forward` has no argument {next(iter(kwargs))!r}. Pass a batch from the processor.")
         config, has_labels, fields = self.config, labels is not None, dict[str, Any]()
@@ -278,12 +295,10 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
                 "processor, or call `set_stage(2)`."
             )
         if trains_encoder and llm_states is not None:
-            raise ValueError(
-                "`llm_states` are for stage 3, or for stage 1's decoder side. Here each step changes them."
-            )
+            raise ValueError("`llm_states` are for stage 3 or stage 1's decoder side. Leave them out in this stage.")
         wants_logits = output_hidden_states or skip_logits is False or not has_labels
-        executor = XBridgeExecutor() if wants_logits else self.executor  # A fast one never holds all the logits.
-        labels = prompt_ids[:, -1:] if labels is None else labels  # An answer's last token is never read.
+        executor = XBridgeExecutor() if wants_logits else self.executor  # The fast executor returns no logits.
+        labels = prompt_ids[:, -1:] if labels is None else labels  # Any one token will do, since the LLM never sees it.
         counts = count_loss_items([{"labels": labels, "target_ids": target_ids, "segment_spans": segment_spans}])
         english_tokens, target_tokens, segments = denominators(counts, num_items_in_batch)
         prompt = Prompt(prompt_ids, prompt_attention_mask, prompt_token_types, input_ids, attention_mask, sentence_ids)
@@ -320,9 +335,8 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
                 decoded: Any = decoder.score(memory, mask, *marker, target_ids, scores_marker)
             english = decoder.own_memory(english_ids, english_attention_mask, *marker)
             fields["decoder_loss"] = decoded.summed_loss / (target_tokens + segments * scores_marker)
-            fields["transport_loss"] = (
-                transport_cost(english, english_attention_mask.bool(), memory, mask).sum() / segments
-            )
+            costs = transport_cost(english, english_attention_mask.bool(), memory, mask)
+            fields["transport_loss"] = costs.sum() / segments
             fields["decoder_logits"] = decoded.logits if wants_logits else None
 
         if has_labels:
@@ -335,11 +349,11 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
 
     @torch.compiler.disable
     def _note_training_on_backward(self, loss: Tensor, encoder_side: bool) -> None:
-        """Every loop that trains the bridge, the user's own too, sends a gradient through its loss."""
+        """Calls `note_training` in the backward pass, which every training loop runs, including a user's own."""
         loss.register_hook(lambda gradient: self.note_training(encoder_side))
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor, sentence_ids: Tensor | None = None) -> Tensor:
-        """Returns the encoder's states, `(batch, seq, hidden)`. It reads each of `sentence_ids` by itself."""
+        """Returns the encoder's hidden states `(batch, seq, hidden)`. Each sentence is encoded separately."""
         encoder: Any = self.get_encoder()
         if sentence_ids is None or sentence_ids.max() <= 1:
             return self.executor.run_encoder(encoder, input_ids, attention_mask)
@@ -357,17 +371,17 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
             is_slot = types == TokenType.SOURCE
             embeds = embeds.masked_scatter(is_slot[..., None], mapped.to(embeds.dtype))
             if offsets is not None:
-                leads = (types == TokenType.TEXT) & (is_slot.cumsum(1) == 0)
-                index = leads.cumsum(1) - leads.sum(1, keepdim=True) + len(offsets) - 1
-                index = index.where(leads & (index >= 0), len(offsets))
+                gets_offset = (types == TokenType.TEXT) & (is_slot.cumsum(1) == 0)
+                index = gets_offset.cumsum(1) - gets_offset.sum(1, keepdim=True) + len(offsets) - 1
+                index = index.where(gets_offset & (index >= 0), len(offsets))
                 embeds = embeds + F.embedding(index, F.pad(offsets, (0, 0, 0, 1))).to(embeds)
         return LLMInput(embeds, ids, types, mask)
 
     def run_llm(
         self, prompt: Prompt, answer_ids: Tensor, answer_mask: Tensor, executor: XBridgeExecutor, score: bool = False
     ) -> Scored:
-        """Runs the LLM over given answers. Returns the states that predict them and, if asked, their summed loss."""
-        # An answer's last token is predicted but never read.
+        """Teacher-forces the LLM, and returns the hidden states that predict the answers and any summed loss."""
+        # An answer's last token is predicted, but is never an input.
         answer = answer_ids[:, :-1], answer_mask[:, 1:], torch.zeros_like(answer_ids[:, 1:])
         ids, mask, types = (torch.cat(pair, dim=1) for pair in zip(prompt[:3], answer, strict=True))
         ids, mask, types = (pad_right(each, mask) for each in (ids, mask.bool(), types))
@@ -377,13 +391,13 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
 
     @torch.no_grad()
     def answer_states(self, **batch: Tensor) -> Tensor:
-        """Runs the LLM alone, so that the decoder side can train on its states several times.
+        """Runs the LLM alone, so that the decoder side can train on its hidden states several times.
 
         Args:
-            batch: from the processor, with English answers.
+            batch: a batch from the processor, with English answers.
 
         Returns:
-            The states that predict the answers, row after row without padding: `(answer tokens, hidden)`.
+            The hidden states that predict the answers, concatenated without padding: `(answer tokens, hidden)`.
         """
         labels = english_labels(batch)
         states = self.run_llm(Prompt.pop_from(batch), labels, labels != IGNORE_INDEX, self.executor).states
@@ -395,17 +409,17 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
         return self.llm if prompt.input_ids is None or self.llm_lora is None else self.llm_lora.applied_to(self.llm)
 
     def map_states(self, llm_states: Tensor, answer_ids: Tensor) -> Tensor:
-        """Returns the decoder's memory for these states and the tokens that they chose."""
+        """Returns the decoder's memory for these hidden states and the tokens that were chosen from them."""
         return self.decoder_mapping(llm_states, self.llm.get_input_embeddings()(answer_ids))
 
     def autocast(self) -> torch.autocast:
-        """Returns the context in which the fp32 decoder side works inside a translator of lower precision."""
+        """Returns the autocast context that lets the fp32 decoder side run inside a translator of lower precision."""
         return autocast_to(self.translator.dtype, self.translator.device)
 
     def get_encoder(self, modality: str | None = None) -> nn.Module:
-        """Returns the module that reads the source text."""
-        reader = self.translator if self.encoder is None else self.encoder
-        return reader.get_encoder() if hasattr(reader.base_model, "decoder") else reader
+        """Returns the module that encodes the source text."""
+        backbone = self.translator if self.encoder is None else self.encoder
+        return backbone.get_encoder() if hasattr(backbone.base_model, "decoder") else backbone
 
     def get_decoder(self) -> nn.Module:
         """Returns the translator's decoder with the bridge's cross-attention or, if there is none, the LLM's body."""
@@ -417,43 +431,47 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
 
     @property
     def compiling(self) -> Any:
-        """Set its `enabled` to overrule when the package's runtime compiles the backbones' layers."""
+        """Returns the runtime's compile settings. Set their `enabled` to `True` or `False` to overrule the default."""
         return self.executor.compiling
 
 
 def gather_segments(
     states: Tensor, ids: Tensor, lengths: Tensor, rows: Tensor, spans: Tensor, end_ids: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Makes each segment look like a whole answer: its own tokens, and then the next state with the end token.
+    """Cuts answers into segments that each look like a whole answer: its own tokens, and then EOS with the next state.
 
     Args:
-        states: of all answers, end to end, as are their `ids`.
-        lengths: of each answer; `end_ids` is the end token of each.
-        rows: the answer of each segment.
-        spans: `(segments, 2)`, each one's first token in its answer and the token after its last.
+        states: the hidden states of all answers, concatenated.
+        ids: the tokens of all answers, concatenated.
+        lengths: each answer's length.
+        rows: the index of each segment's answer.
+        spans: `(segments, 2)`, each segment's start and exclusive end within its answer.
+        end_ids: each answer's EOS token.
 
     Returns:
-        The segments' states and ids, end to end, and their mask `(segments, longest)`.
+        The segments' concatenated states and ids, and their padding mask `(segments, longest)`.
     """
     start, end = spans[:, :1], spans[:, 1:]
     mask = length_mask((end - start + 1)[:, 0])
-    places = start + torch.arange(mask.shape[1], device=spans.device)
-    # An answer that was cut off has no next state.
-    picks = (places.minimum(lengths[rows, None] - 1) + (lengths.cumsum(0) - lengths)[rows, None])[mask]
-    is_own = (places < end)[mask]
+    positions = start + torch.arange(mask.shape[1], device=spans.device)
+    # A truncated answer has no next state, so its last one is repeated.
+    picks = (positions.minimum(lengths[rows, None] - 1) + (lengths.cumsum(0) - lengths)[rows, None])[mask]
+    is_own = (positions < end)[mask]
     return states[picks], ids[picks].where(is_own, end_ids[rows, None].expand_as(mask)[mask]), mask
 
 
 def english_labels(batch: Mapping[str, Any]) -> Tensor:
-    """The English answers' ids, in a batch from the processor or from `XBridgeCollator`."""
+    """Returns the English answers' ids from a batch of the processor or of `XBridgeCollator`."""
     return batch.get("shift_labels", batch["labels"])
 
 
 def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
-    """Counts the English tokens, target tokens and segments of the batches of one optimiser step.
+    """Counts the English tokens, target tokens and segments in the batches of one optimiser step.
+
+    With these counts, accumulated batches give the same gradient as one large batch.
 
     Args:
-        batches: from the processor or from `XBridgeCollator`.
+        batches: batches from the processor or from `XBridgeCollator`.
 
     Returns:
         The three counts. Sum them over processes, and pass them to `forward` as `num_items_in_batch`.
@@ -470,7 +488,7 @@ def count_loss_items(batches: Sequence[Mapping[str, Any]]) -> Tensor:
 
 
 def denominators(own_counts: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
-    """What to divide this batch's three summed losses by."""
+    """Returns the counts by which to divide this batch's three summed losses."""
     if num_items_in_batch is None:
         return own_counts
     counts = torch.as_tensor(num_items_in_batch, device=own_counts.device).flatten()

@@ -1,4 +1,4 @@
-"""One interface over the translator families: NLLB and M2M100, mBART-50, T5 and MADLAD-400."""
+"""Gives the translator families one interface: NLLB and M2M100, mBART-50, and T5 and MADLAD-400."""
 
 import copy
 from collections.abc import Iterable
@@ -16,10 +16,16 @@ from .executor import Scored, XBridgeExecutor
 
 @dataclass(frozen=True)
 class Family:
+    """Describes how a family of translators differs from the others.
+
+    Attributes:
+        cross_attention: the name suffixes of the decoder's cross-attention modules and of their layer norms.
+        marker_is_forced: whether the target language is forced as the decoder's first token. If not, it is a prefix
+            of the encoder's input.
+    """
+
     cross_attention: tuple[str, ...]
-    """Endings of the names of the decoder's cross-attention modules and their layer norms."""
     marker_is_forced: bool
-    """Whether the target language is the decoder's first token. If not, it goes into the decoder's memory."""
 
 
 _BART = Family(cross_attention=(".encoder_attn", ".encoder_attn_layer_norm"), marker_is_forced=True)
@@ -31,7 +37,7 @@ def family_of(config: PreTrainedConfig) -> Family:
     if config.model_type not in FAMILIES:
         raise ValueError(
             f"A {config.model_type!r} model cannot be the translator, which must be NLLB, M2M100, mBART-50, T5 or "
-            "MADLAD-400. To read with it, pass it as `encoder=`."
+            "MADLAD-400. To use only its encoder, pass it as `encoder=`."
         )
     return FAMILIES[config.model_type]
 
@@ -42,21 +48,22 @@ def cross_attention_names(translator: PreTrainedModel) -> list[str]:
 
 
 def copy_cross_attention(translator: PreTrainedModel) -> nn.ModuleList:
-    """Returns an fp32 copy for the bridge to train. It shares the configs, which say what kind of mask it gets."""
+    """Returns an fp32 copy to train. It shares the translator's configs, whose attention type sets the mask format."""
     configs = {id(module.config): module.config for module in translator.modules() if hasattr(module, "config")}
     modules = [translator.get_submodule(name) for name in cross_attention_names(translator)]
     return nn.ModuleList(copy.deepcopy(modules, configs)).float()
 
 
 def with_cross_attention(translator: PreTrainedModel, modules: Iterable[nn.Module]) -> PreTrainedModel:
-    """Returns a view that shares every other module with the translator, which stays as it is."""
+    """Returns a view of the translator with these cross-attention modules. The translator itself is unchanged."""
     return with_modules(translator, dict(zip(cross_attention_names(translator), modules, strict=True)))
 
 
 class Translator:
-    """A translator whose decoder reads a memory that need not come from its own encoder.
+    """Runs a translator whose decoder can attend to a memory that does not come from its own encoder.
 
-    A marker is the ids that tell it which language to write: NLLB's language token, or T5's prefix.
+    The memory is the sequence of states that the decoder's cross-attention reads. A marker is the token ids that name
+    the target language: NLLB's language token, or T5's prefix.
     """
 
     def __init__(self, model: PreTrainedModel, executor: XBridgeExecutor) -> None:
@@ -67,7 +74,7 @@ class Translator:
 
     @torch.no_grad()
     def own_memory(self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor) -> Tensor:
-        """The states of a text that the decoder reads in plain translation. T5's depend on the target language."""
+        """Returns the memory that the translator's own encoder makes of a text. T5's depends on the target language."""
         states = self.encode(*self._encoder_inputs(input_ids, attention_mask, marker_ids, marker_mask))
         return states[:, -input_ids.shape[1] :]
 
@@ -80,7 +87,7 @@ class Translator:
         target_ids: Tensor,
         scores_marker: bool = False,
     ) -> Scored:
-        """Returns the summed loss of `target_ids`. The language is given, so by default it is not scored."""
+        """Returns the summed loss of `target_ids`. The marker is given, so it counts only with `scores_marker`."""
         memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
         ids, start = torch.cat([start_ids, target_ids], dim=1), 1 if scores_marker else start_ids.shape[1]
         labels = nn.functional.pad(ids[:, start:], (start - 1, 0), value=IGNORE_INDEX)
@@ -99,7 +106,7 @@ class Translator:
     def translate(
         self, input_ids: Tensor, attention_mask: Tensor, tgt_lang_ids: Tensor, tgt_lang_mask: Tensor, **settings: Any
     ) -> Tensor:
-        """Plain translation, as the translator's makers meant it."""
+        """Translates with the translator's own encoder and decoder."""
         ids, mask = self._encoder_inputs(input_ids, attention_mask, tgt_lang_ids, tgt_lang_mask)
         start_ids = self._start_ids(tgt_lang_ids)
         return self._generate(self.encode(ids, mask), mask, start_ids, attention_mask.sum(1), settings)
@@ -107,14 +114,14 @@ class Translator:
     def _generate(
         self, memory: Tensor, mask: Tensor, start_ids: Tensor, source_lengths: Tensor, options: dict[str, Any]
     ) -> Tensor:
-        """Greedy unless told otherwise, whatever the checkpoint prefers: M2M100 would use five beams."""
+        """Decodes greedily by default, whatever the checkpoint prefers. M2M100, for example, would use five beams."""
         settings = GenerationConfig(num_beams=1, do_sample=False, use_cache=True)
         arguments = settings.update(**options)
         if settings.max_new_tokens is None and settings.max_length is None:
             limit = RowLimit(source_lengths, getattr(self.model.config, "max_position_embeddings", None))
-            settings.max_length = int(limit.lengths.max()) + 1  # never reached, so mBART forces no end token there
+            settings.max_length = int(limit.lengths.max()) + 1  # mBART would force EOS at the last position.
             arguments["stopping_criteria"] = StoppingCriteriaList([*arguments.get("stopping_criteria", ()), limit])
-        elif settings.max_new_tokens is not None:  # as a length, or the checkpoint's own `max_length` draws a warning
+        elif settings.max_new_tokens is not None:  # Beside the checkpoint's `max_length`, it would cause a warning.
             settings.max_length, settings.max_new_tokens = start_ids.shape[1] + settings.max_new_tokens, None
         return self.executor.generate_with_decoder(self.model, start_ids, memory, mask, settings, **arguments)
 
@@ -128,6 +135,7 @@ class Translator:
     def _condition(
         self, memory: Tensor, memory_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Adds the target language to a memory. Returns the memory, its mask and the decoder's first ids."""
         if not self.family.marker_is_forced:
             memory = torch.cat([self.encode(marker_ids, marker_mask).to(memory.dtype), memory], dim=1)
             memory_mask = torch.cat([marker_mask.bool(), memory_mask], dim=1)
@@ -142,9 +150,9 @@ class Translator:
 
 
 class RowLimit(StoppingCriteria):
-    """Stops a translation that has run far past its source's length, and so is stuck in a loop.
+    """Stops a translation that is far longer than its source, and so is stuck in a loop.
 
-    Each row has its own limit, so that its result does not depend on its batch.
+    Each row has its own limit, so that its result does not depend on the rest of the batch.
     """
 
     RATIO, SLACK = 3, 16
@@ -156,7 +164,7 @@ class RowLimit(StoppingCriteria):
 
     @classmethod
     def most_tokens(cls, text: str) -> int:
-        """Of the text and its translation together, if each character is a token."""
+        """Estimates the most tokens of a text and its translation together, counting each character as a token."""
         return (1 + cls.RATIO) * len(text) + cls.SLACK
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turns text into each backbone's ids within its limits, and knows how each translator family marks languages."""
+"""Tokenises and checks text for each backbone, and knows how each translator family marks languages."""
 
 import json
 import re
@@ -16,15 +16,23 @@ from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
 from ...text.languages import as_tag, parse_tag, resolve_code
 from ..common.padding import pad_ids
 
-# Tokenizers keep their options as mutable state, so two threads must not be inside one at once.
+Texts = str | Sequence[str]
+
+# Tokenizers keep their options as mutable state, so two threads must not use one at the same time.
 _TOKENIZER_LOCK = threading.Lock()
+LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")  # NLLB and mBART-50 use these.
+MADLAD_TAG = re.compile(r"<2([a-z]{2,3}(?:_\w+)?)>")
+T5_LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
+UNSTATED_LIMIT = 1_000_000
+MAX_CHARACTERS_PER_TOKEN = 32  # No tokenizer averages this many, so a longer text is refused without tokenising it.
+EXCERPT_CHARACTERS = 40
 NO_CHARACTER = "\U0010ffff"  # Unicode never assigns it, so no vocabulary has it.
-# NLLB has no curly quotes.
+# NLLB's vocabulary has no curly quotes.
 STRAIGHT_QUOTES = dict.fromkeys("\u201c\u201d\u201e\xab\xbb\u2039\u203a\u201a\u2018", '"') | {"\u2019": "'"}
 
 
 class Vocabulary:
-    """A tokenizer for which users' text stays text, whatever control token it spells."""
+    """Wraps a tokenizer so that a special token typed in a user's text is treated as ordinary text."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
@@ -35,14 +43,14 @@ class Vocabulary:
 
     @property
     def pad_id(self) -> int:
-        return self.tokenizer.pad_token_id or 0  # masks never come from this id, so any will do
+        return self.tokenizer.pad_token_id or 0  # Masks are never derived from this id, so any id will do.
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         rows = self._tokenize(list(texts), split_special_tokens=True)["input_ids"]
         return [row if self.control_ids.isdisjoint(row) else self._spell_out(row) for row in rows]
 
     def encode_markup(self, markup: str) -> list[int]:
-        """Encodes our own templates, whose control tokens are meant as such."""
+        """Encodes a piece of a prompt template, in which special tokens keep their meaning."""
         return self._tokenize(markup, split_special_tokens=False)["input_ids"]
 
     def decode(self, sequences: Any, skip_special_tokens: bool, **options: Any) -> list[str]:
@@ -54,7 +62,7 @@ class Vocabulary:
             return [self.tokenizer.decode(row, skip_special_tokens=skip_special_tokens, **options) for row in rows]
 
     def spans(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
-        """The characters that each token covers."""
+        """Returns the range of characters that each token of each text covers."""
         if self.tokenizer.is_fast:
             return self._tokenize(list(texts), split_special_tokens=True, return_offsets_mapping=True)["offset_mapping"]
         # SentencePiece's pieces spell the text, with one space in front.
@@ -66,7 +74,7 @@ class Vocabulary:
             return self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
     def _spell_out(self, ids: list[int]) -> list[int]:
-        """Unigram vocabularies hold `</s>` as an ordinary piece too, which `split_special_tokens` does not split."""
+        """Splits special tokens into characters. `split_special_tokens` misses a Unigram model's own `</s>` piece."""
         spelled = []
         for token_id in ids:
             if token_id in self.control_ids:
@@ -77,7 +85,7 @@ class Vocabulary:
 
 
 def _correct_unknown_id(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Transformers gives a unigram tokenizer its class's usual `<unk>` id. In MADLAD-400, T5's is that of `</s>`."""
+    """Corrects a Unigram model's `<unk>` id. Transformers assumes T5's, which in MADLAD-400 is the id of `</s>`."""
     if not (tokenizer.is_fast and isinstance(pieces := tokenizer.backend_tokenizer.model, Unigram)):
         return
     found = pieces.tokenize(NO_CHARACTER)
@@ -88,7 +96,7 @@ def _correct_unknown_id(tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 class EncoderVocabulary(Vocabulary):
-    """An encoder that reads any language unannounced, such as XLM-R or mT5."""
+    """Tokenises for an encoder that needs no language token, such as XLM-R or mT5."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
@@ -100,13 +108,11 @@ class EncoderVocabulary(Vocabulary):
         return {ord(quote): STRAIGHT_QUOTES[quote] for quote in self.lacking("".join(STRAIGHT_QUOTES))}
 
     def lacking(self, text: str) -> set[str]:
-        """The characters of `text` that would become `<unk>`."""
+        """Returns the characters of `text` that would become `<unk>`."""
         characters = {character for character in set(text) if not character.isspace()}
         if new := [character for character in characters if character not in self._is_lacking]:
-            rows = super().encode(new)
-            self._is_lacking.update(
-                (each, self.tokenizer.unk_token_id in ids) for each, ids in zip(new, rows, strict=True)
-            )
+            for character, ids in zip(new, super().encode(new), strict=True):
+                self._is_lacking[character] = self.tokenizer.unk_token_id in ids
         return {character for character in characters if self._is_lacking[character]}
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -116,26 +122,28 @@ class EncoderVocabulary(Vocabulary):
         return super().spans([text.translate(self._straighten) for text in texts])
 
     def source_code(self, tag: str) -> str:
+        """Returns the encoder's code for a source language, and refuses a language that it does not know."""
         if parse_tag(as_tag(tag)) is None:
             raise ValueError(f"Unknown language {tag!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
         return as_tag(tag)
 
     def source_frame(self, tag: str) -> tuple[list[int], list[int]]:
-        """The ids that go before and after a source text."""
+        """Returns the special token ids that go before and after a source text."""
         self.source_code(tag)
         start, end = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
         return [] if start is None else [start], [self.tokenizer.eos_token_id if end is None else end]
 
     def sources(self, texts: Sequence[str], tags: Sequence[str]) -> list[list[int]]:
+        """Returns the encoder's input ids for these texts in these languages, with special tokens."""
         frames = {tag: self.source_frame(tag) for tag in set(tags)}
         return [frames[tag][0] + ids + frames[tag][1] for ids, tag in zip(self.encode(texts), tags, strict=True)]
 
 
 class TranslatorVocabulary(EncoderVocabulary):
-    """A translator, which is told the language to write by a marker."""
+    """Tokenises for a translator. `markers` holds, for each language code, the token ids that request that language."""
 
     reads_its_languages = False
-    """T5 reads only English."""
+    """This says whether it also translates from its target languages. T5 translates only from English."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, markers: dict[str, list[int]]) -> None:
         super().__init__(tokenizer)
@@ -152,24 +160,28 @@ class TranslatorVocabulary(EncoderVocabulary):
         return pad_ids([markers[tag] for tag in tags], self.pad_id, left=True)
 
     def translation_inputs(self, texts: Sequence[str], sources: Sequence[str], targets: Sequence[str]) -> BatchFeature:
-        """Returns the arguments of a bridge's `translate` for these texts, their languages, and the wanted ones."""
+        """Returns the arguments of a bridge's `translate` for these texts and their source and target languages."""
         tensors = *pad_ids(self.sources(texts, sources), self.pad_id), *self.padded_markers(targets)
-        return BatchFeature(
-            dict(zip(("input_ids", "attention_mask", "tgt_lang_ids", "tgt_lang_mask"), tensors, strict=True))
-        )
+        names = "input_ids", "attention_mask", "tgt_lang_ids", "tgt_lang_mask"
+        return BatchFeature(dict(zip(names, tensors, strict=True)))
 
     def targets(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*ids, self.tokenizer.eos_token_id] for ids in self.encode(texts)]
 
 
-class CodedVocabulary(TranslatorVocabulary):
-    """NLLB, M2M100 and mBART-50, which have one token a language, for source and target alike."""
+class TargetTokenVocabulary(TranslatorVocabulary):
+    """Tokenises for a translator with one token per target language, such as MADLAD-400 with its `<2xx>` tags."""
 
     reads_its_languages = True
 
     @cached_property
     def control_ids(self) -> frozenset[int]:
-        return super().control_ids | {marker[0] for marker in self.markers.values()}
+        """Includes the language tokens, which some tokenizers treat as ordinary pieces."""
+        return super().control_ids | {marker[-1] for marker in self.markers.values()}
+
+
+class LanguageTokenVocabulary(TargetTokenVocabulary):
+    """Tokenises for NLLB, M2M100 and mBART-50, whose language tokens also mark the source language."""
 
     def source_code(self, tag: str) -> str:
         return self.target_code(tag)
@@ -179,70 +191,50 @@ class CodedVocabulary(TranslatorVocabulary):
         return ([], end + code) if getattr(self.tokenizer, "legacy_behaviour", False) else (code, end)
 
 
-class MadladVocabulary(TranslatorVocabulary):
-    """MADLAD-400, whose `<2xx>` tags are ordinary pieces to its tokenizer."""
-
-    reads_its_languages = True
-
-    @cached_property
-    def control_ids(self) -> frozenset[int]:
-        return super().control_ids | {marker[-1] for marker in self.markers.values()}
-
-
-LANGUAGE_TOKEN = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")  # NLLB, mBART-50
-MADLAD_TAG = re.compile(r"<2([a-z]{2,3}(?:_\w+)?)>")
-T5_LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian"}
-
-
 def vocabulary_for(tokenizer: PreTrainedTokenizerBase) -> EncoderVocabulary:
-    """Recognises the family of an encoder's or translator's tokenizer."""
-    if codes := getattr(tokenizer, "lang_code_to_id", None):  # M2M100, mBART-50
-        return CodedVocabulary(tokenizer, {code: [token_id] for code, token_id in codes.items()})
+    """Wraps an encoder's or a translator's tokenizer in the class for its family."""
+    if codes := getattr(tokenizer, "lang_code_to_id", None):  # M2M100 and mBART-50 have this table.
+        return LanguageTokenVocabulary(tokenizer, {code: [token_id] for code, token_id in codes.items()})
     added = tokenizer.get_added_vocab()
     if markers := {token: [token_id] for token, token_id in added.items() if LANGUAGE_TOKEN.fullmatch(token)}:
-        return CodedVocabulary(tokenizer, markers)
+        return LanguageTokenVocabulary(tokenizer, markers)
     if not isinstance(tokenizer, T5Tokenizer):
         return EncoderVocabulary(tokenizer)
     encode = Vocabulary(tokenizer).encode_markup
     if tags := [match for token in tokenizer.get_vocab() if (match := MADLAD_TAG.fullmatch(token))]:
-        return MadladVocabulary(tokenizer, {tag[1]: encode(tag[0]) for tag in tags})
+        return TargetTokenVocabulary(tokenizer, {tag[1]: encode(tag[0]) for tag in tags})
     prompts = {code: encode(f"translate English to {name}:") for code, name in T5_LANGUAGES.items()}
     return TranslatorVocabulary(tokenizer, prompts)
 
 
-Texts = str | Sequence[str]
-
-UNSTATED_LIMIT = 1_000_000
-# No tokenizer averages this on real text, so a longer one is refused without the time it takes to tokenise it.
-MAX_CHARACTERS_PER_TOKEN = 32
-EXCERPT_CHARACTERS = 40
-
-
 def token_limit(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig | None = None) -> int:
+    """Returns the most tokens that a model takes, according to its tokenizer and its config."""
     text_config = config if config is None or config.is_encoder_decoder else config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None) or UNSTATED_LIMIT
     return int(min(tokenizer.model_max_length, positions))
 
 
 def per_text(languages: Texts | None, name: str, count: int, hint: str = "") -> list[str]:
+    """Returns one language per text from the argument `name`, which holds a single language or a list."""
     tags = [languages] * count if languages is None or isinstance(languages, str) else list(languages)
     if len(tags) != count:
-        raise ValueError(f"`{name}` has {len(tags)} entries for {count} texts. Pass one, or one a text.{hint}")
+        raise ValueError(f"`{name}` has {len(tags)} entries for {count} texts. Pass one, or one per text.{hint}")
     if not all(isinstance(tag, str) for tag in tags):
         raise ValueError(f"A language is missing. Pass `{name}`, such as 'de' or 'deu_Latn'.")
     return cast(list[str], tags)
 
 
 def targets_per_text(tgt_lang: Texts | None, tgt_langs: Sequence[str] | None, count: int) -> list[list[str]]:
+    """Returns each text's list of target languages."""
     if tgt_langs is None:
-        return [[tag] for tag in per_text(tgt_lang, "tgt_lang", count, " For several a text, use `tgt_langs`.")]
+        return [[tag] for tag in per_text(tgt_lang, "tgt_lang", count, " For several per text, use `tgt_langs`.")]
     if tgt_lang is not None or isinstance(tgt_langs, str) or not tgt_langs:
         raise ValueError("Pass either `tgt_lang`, or a list of languages as `tgt_langs`.")
     return [list(tgt_langs)] * count
 
 
 def check_texts(texts: Texts, name: str, limit: int, count: int | None = None) -> list[str]:
-    """Returns the texts as a list, without white space around them."""
+    """Returns the texts as a list, stripped of white space. Refuses a text that is empty or far over `limit` tokens."""
     texts = [texts] if isinstance(texts, str) else list(texts)
     if count is not None and len(texts) != count:
         raise ValueError(f"`{name}` has {len(texts)} entries for {count} texts. Pass one for each.")
@@ -269,8 +261,8 @@ def _too_long(text: str, size: str) -> ValueError:
 
 
 def token_range(count: int, end_of: Callable[[int], int], start: int, end: int) -> tuple[int, int]:
-    """Which of `count` tokens touch these characters, given where in the text each token ends."""
-    # Each `end_of` decodes a text, and most segments are a whole answer.
+    """Returns the range of tokens that overlap the characters `start:end`. Token `i` of `count` ends at `end_of(i)`."""
+    # Each `end_of` call may decode a text. Most segments are a whole answer, so the two ends are tried first.
     tokens, near_end = range(count), max(count - 3, 0)
     first = 0 if end_of(0) > start else bisect_right(tokens, start, key=end_of)
     last = bisect_left(tokens, end, near_end if end_of(near_end) < end else 0, key=end_of)
