@@ -3,6 +3,7 @@
 It reads the source without importing it, so the page does not depend on the installed versions of other libraries.
 """
 
+import ast
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -76,11 +77,22 @@ def parameters(item: griffe.Object) -> list[griffe.Parameter]:
 def attributes(item: griffe.Object) -> dict[str, str]:
     """Returns the docstrings of a class's fields and properties, leaving out those of the Hub and PEFT mixins."""
     return {
-        name: member.docstring.value
+        name: text
         for name, member in _members(item).items()
-        if member.is_attribute and member.docstring and ".models.common." not in member.path
+        if member.is_attribute and (text := _description(member)) and ".models.common." not in member.path
         if "property" in member.labels or name in [each.name for each in parameters(item)]
     }
+
+
+def _description(attribute: griffe.Attribute) -> str | None:
+    """Returns a field's docstring or, for a training argument, the help text in its `option(...)`."""
+    if attribute.docstring:
+        return attribute.docstring.value
+    return ast.literal_eval(str(attribute.value.arguments[1])) if _is_option(attribute.value) else None
+
+
+def _is_option(value: object) -> bool:
+    return isinstance(value, griffe.ExprCall) and str(value.function) == "option"
 
 
 def render() -> str:
@@ -159,7 +171,8 @@ def _signature(name: str, item: griffe.Object) -> str:
             words.append("*")
         has_star |= each.kind in (griffe.ParameterKind.var_positional, griffe.ParameterKind.keyword_only)
         word = STARS.get(each.kind, "") + each.name + (f": {each.annotation}" if each.annotation else "")
-        words.append(word if each.default is None or each.kind in STARS else f"{word} = {each.default}")
+        default = each.default.arguments[0] if _is_option(each.default) else each.default
+        words.append(word if default is None or each.kind in STARS else f"{word} = {default}")
     result = f" -> {item.returns}" if item.is_function and item.returns else ""
     line = f"{name}({', '.join(words)}){result}"
     return line if len(line) <= LINE_LENGTH else "\n    ".join([f"{name}(", *(f"{w}," for w in words)]) + f"\n){result}"

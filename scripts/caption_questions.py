@@ -4,7 +4,7 @@ import random
 import re
 
 from hf_lmtools import Suite
-from hf_lmtools.metrics.score import Share
+from hf_lmtools.metrics.score import Proportion
 
 INSTRUCTION = "Answer the question about the text briefly."
 # Each colour maps to its German stem, since German adjectives are inflected.
@@ -60,4 +60,4 @@ def first_colour(outputs, references, language):
     names = {"grey": "gray"} | {name: colour for colour, stem in COLOURS.items() for name in (colour, stem)}
     found = (re.search(rf"\b({'|'.join(names)})", output.lower()) for output in outputs)
     marks = [bool(match) and names[match[1]] == wanted for match, wanted in zip(found, references, strict=True)]
-    return Share.mean_of(marks, "answer:first-colour")
+    return Proportion.mean_of(marks, "answer:first-colour")

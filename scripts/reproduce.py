@@ -21,7 +21,7 @@ from hf_lmtools import Recipe, WarmStart, evaluate_bridge, read_corpus, read_sui
 from hf_lmtools.cli import train_xbridge
 from hf_lmtools.evaluation.report import results_table
 from hf_lmtools.evaluation.suites import BENCHMARKS
-from hf_lmtools.evaluation.systems import Figure, Result
+from hf_lmtools.evaluation.systems import Result, ScoreWithInterval
 from hf_lmtools.models.common.loading import default_device
 
 TWIN_FLAGS = ["--warm_start.texts=36000", "--warm_start.encoder_steps=1200", "--warm_start.decoder_steps=400"]
@@ -115,7 +115,9 @@ def scores(folder, test, systems, instruction):
         results = evaluate_bridge(model, processor, suites, test.task, systems, **test.options)
         path.write_text(json.dumps(list(map(asdict, results))))
     records = json.loads(path.read_text())
-    return [Result(**each | {"scores": {k: Figure(**v) for k, v in each["scores"].items()}}) for each in records]
+    return [
+        Result(**each | {"scores": {k: ScoreWithInterval(**v) for k, v in each["scores"].items()}}) for each in records
+    ]
 
 
 def main(args):

@@ -53,6 +53,8 @@ def executor(request, monkeypatch):
 @pytest.fixture(params=[True, False], ids=["bf16 CPU", "plain CPU"])
 def cpu_has_bf16(request, monkeypatch):
     """Makes the package choose its types as on each kind of CPU. Where bf16 is missing, torch emulates it."""
+    if request.param and not loading.cpu_has_bf16():  # oneDNN does not emulate it.
+        monkeypatch.setattr("hf_lmtools.runtime.onednn._HAS_X86_ONEDNN", False)
     monkeypatch.setattr(loading, "cpu_has_bf16", lambda: request.param)
     return request.param
 

@@ -10,6 +10,9 @@ import accelerate, babel, huggingface_hub, py3langid, sacrebleu, torch, transfor
 import torch.nn.attention.flex_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, pipeline
 
+def attributes(kind):  # Python caches a class's annotations there when they are first read.
+    return {name: value for name, value in vars(kind).items() if not name.startswith("__annotat")}
+
 def state():
     return {
         "attention": (sorted(AttentionInterface()), sorted(AttentionMaskInterface())),
@@ -21,7 +24,7 @@ def state():
         "interpreter": (gc.isenabled(), sys.getrecursionlimit(), list(sys.path), signal.getsignal(signal.SIGINT)),
         "torch": (torch.get_default_dtype(), torch.get_float32_matmul_precision(), torch.get_rng_state().tolist()),
         "kernels": (torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.mkldnn.enabled),
-        "classes": [dict(vars(each)) for each in (PreTrainedModel, torch.nn.Module, transformers.GenerationMixin)],
+        "classes": [attributes(each) for each in (PreTrainedModel, torch.nn.Module, transformers.GenerationMixin)],
     }
 
 before = state()

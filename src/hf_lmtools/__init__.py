@@ -42,6 +42,7 @@ from .evaluation.suites import Suite
 from .evaluation.systems import evaluate_bridge, read_suites
 from .hub.metric_space import publish_metric
 from .hub.publishing import publish
+from .hub.stale_code import upgrade_code
 from .likelihood import bounds
 from .likelihood.comparison import compare
 from .likelihood.lattice import exact_elbo, exact_log_likelihood
@@ -143,7 +144,8 @@ def __dir__() -> list[str]:
 
 
 runtime.install()
-HubReady.publish = publish  # what `push_to_hub` calls
+# A checkpoint's own code cannot import these, so the models get them from here.
+HubReady.publish, HubReady.upgrade_code = publish, upgrade_code
 
 AutoConfig.register(XBridgeConfig.model_type, XBridgeConfig)
 AutoModel.register(XBridgeConfig, XBridgeForConditionalGeneration)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from hf_lmtools.hub.stale_code import upgrade_code
 from hf_lmtools.storage.model_folder import ModelFolder
 from tests.hub.helpers import first_release_code, hosted_bridge
 from tests.hub.loopback import Repo
@@ -53,7 +52,6 @@ def test_a_folder_is_upgraded_in_place(tmp_path, line_end):
     old = {name: code.replace(b"\n", line_end) for name, code in first_release_code("lmtools").items()}
     write(tmp_path, old | MINE)
     (model := make_model()).save_pretrained(tmp_path)
-    upgrade_code(tmp_path)
     assert code_in(tmp_path) == saved_code(tmp_path / "fresh", model) | MINE
 
 

@@ -3,7 +3,7 @@ import sacrebleu
 from scipy.stats import binomtest
 
 from hf_lmtools.metrics.answers import accuracy, rouge_l, wrong_language
-from hf_lmtools.metrics.score import Score, Share
+from hf_lmtools.metrics.score import Proportion, Score
 from hf_lmtools.metrics.translation import bleu, chrf_plus_plus
 from tests.tiny import ENGLISH, FRENCH, GERMAN
 
@@ -60,12 +60,12 @@ def test_answers_in_another_language_are_counted():
 @pytest.mark.parametrize("right", [0, 7, 20])
 def test_a_shares_interval_is_wilsons(right):
     expected = binomtest(right, 20).proportion_ci(method="wilson")
-    interval = Share.mean_of([1] * right + [0] * (20 - right), "").interval()
+    interval = Proportion.mean_of([1] * right + [0] * (20 - right), "").interval()
     assert interval == pytest.approx([100 * expected.low, 100 * expected.high], abs=0.01)
 
 
 def test_a_paired_comparison_sees_a_small_steady_lead_and_doubts_a_lucky_one():
     base = [index % 10 / 10 for index in range(50)]
     steady, lucky = [value + 0.01 for value in base], [base[0] + 0.5, *base[1:]]
-    shares = [Score.mean_of(each, "").share_ahead_of(Score.mean_of(base, "")) for each in (steady, lucky)]
+    shares = [Score.mean_of(each, "").win_rate_against(Score.mean_of(base, "")) for each in (steady, lucky)]
     assert shares[0] == 1 and shares[1] < 0.7

@@ -50,7 +50,7 @@ FAULTS = {
     "packed layers": (bridge_training, xbridge.FastXBridgeExecutor, "_run_packed", 2),
     "a bridge's loops": (bridge_generation, kv_cache.DecodeRunner, "__call__", 2),
     "the causal loop": (partial(small_generation, "causal"), kv_cache.DecodeRunner, "__call__", 1),
-    "the block cache": (partial(small_generation, "block_diffusion"), lmtools.FastBlockReader, "read", 1),
+    "the block cache": (partial(small_generation, "block_diffusion"), lmtools.FastBlockDecoder, "read", 1),
     "blocked weights": (bridge_generation, onednn, "onednn_linear", 1),
     "oneDNN in scoring": (scoring, onednn, "onednn_linear", 1),
 }

@@ -120,7 +120,7 @@ def test_a_sentence_is_cut_only_to_keep_what_must_arrive():
 
 
 @pytest.mark.parametrize(
-    ("source", "text", "lacking", "read"),
+    ("source", "text", "unknown_characters", "read"),
     [
         ("en", "A man—wearing a red shirt—is riding a bike.", "—", "A man - wearing a red shirt - is riding a bike."),
         ("zh", "我今天想吃鸡肉", "鸡", "我今天想吃鸡肉"),
@@ -130,14 +130,16 @@ def test_a_sentence_is_cut_only_to_keep_what_must_arrive():
         ("de", "Er sagt „Hallo“ zu mir.", "„“", 'Er sagt "Hallo" zu mir.'),
     ],
 )
-def test_the_model_reads_one_normalised_sentence(source, text, lacking, read):
-    result, asked = scripted(text, "C'est toute la phrase.", source=source, target="fr", lacking=lacking)
+def test_the_model_reads_one_normalised_sentence(source, text, unknown_characters, read):
+    result, asked = scripted(
+        text, "C'est toute la phrase.", source=source, target="fr", unknown_characters=unknown_characters
+    )
     assert asked == [read] and result.text == "C'est toute la phrase."
     assert ["鸡" in warning for warning in result.warnings] == [True] * (source == "zh")
 
 
 def test_a_word_in_a_script_that_the_model_cannot_read_is_copied():
-    result, _ = scripted("Hier steht 鸡 dran.", "It says here.", "It says X1 here.", lacking="鸡")
+    result, _ = scripted("Hier steht 鸡 dran.", "It says here.", "It says X1 here.", unknown_characters="鸡")
     assert (result.text, result.warnings) == ("It says 鸡 here.", [])
 
 

@@ -15,7 +15,7 @@ from ..likelihood.plot import plot_brackets
 from ..likelihood.result import LikelihoodResult, Score
 from ..likelihood.scoring import log_likelihood
 from ..likelihood.settings import Settings
-from ..models.foreign.conventions import Stated
+from ..models.foreign.conventions import Overrides
 from ..training.options import uses_cpu
 from .flags import refuse_unused
 from .loading import add_loading_arguments, chosen_device, load_scorer
@@ -61,7 +61,7 @@ def run(args: Namespace) -> str:
     Settings(args.method, args.steps, args.budget, args.seed)  # This rejects bad settings before any model loads.
 
     def score(name: str, tokenizer: str | None = None, **options: Any) -> LikelihoodResult:
-        model, loaded = load_scorer(args, name, device, tokenizer, Stated(*map(options.get, Stated._fields)))
+        model, loaded = load_scorer(args, name, device, tokenizer, Overrides(*map(options.get, Overrides._fields)))
         return log_likelihood(model, texts, loaded, **options)
 
     surrogate = args.surrogate and load_model(args.surrogate, device, dtype=args.dtype)

@@ -158,7 +158,7 @@ def _resolve_languages(items: list[Item], router: Router, system_prompt: str | N
         requests = make_requests(texts, router, sources, None, targets or None, system_prompt)  # type: ignore[arg-type]
         for item, request in zip(group, requests, strict=True):
             item.source, item.warnings = request.source, request.warnings
-            routes |= {f"{plan.source} -> {plan.target} by {plan.name}": None for plan in request.ways if request.text}
+            routes |= {f"{plan.source} -> {plan.target} by {plan.name}": None for plan in request.plans if request.text}
     logger.info("\n".join(routes))
 
 

@@ -9,7 +9,7 @@ from transformers import BitsAndBytesConfig, pipeline
 
 from ..likelihood.loading import at_revision, load_model, load_tokenizer
 from ..models.common.loading import DTYPES, default_device, fast_dtype
-from ..models.foreign.conventions import UNSTATED, Stated
+from ..models.foreign.conventions import NO_OVERRIDES, Overrides
 from ..models.xbridge.backbones import SUB_CONFIGS
 from ..models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
@@ -52,12 +52,12 @@ def load_bridge(args: Namespace, processor: XBridgeProcessor) -> XBridgePipeline
 
 
 def load_scorer(
-    args: Namespace, name: str, device: torch.device, tokenizer: str | None = None, stated: Stated = UNSTATED
+    args: Namespace, name: str, device: torch.device, tokenizer: str | None = None, overrides: Overrides = NO_OVERRIDES
 ) -> tuple[Any, Any]:
     """Returns a language model and its tokenizer. `--revision` applies to `--model`, or to `--lm` if it is alone."""
     revision = args.revision if args.model in (name, None) else None
     source, given = at_revision(name, revision), tokenizer and load_tokenizer(tokenizer)
-    model = load_model(source, device, stated, given, args.dtype, **_placement(args, device))
+    model = load_model(source, device, overrides, given, args.dtype, **_placement(args, device))
     loaded = load_tokenizer(given, model)
     if revision:  # The result's signature should name the revision, not a path in the Hub cache.
         for part in [model] if given else [model, loaded]:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..likelihood.loading import adopt_tokenizer_bos, load_tokenizer
 from ..models.foreign.checkpoint import ForeignCheckpoint, config_fields, reporting_missing_fields
-from ..models.foreign.conventions import FULL, Stated
+from ..models.foreign.conventions import FULL, Overrides
 from ..models.foreign.families import FAMILY_NAMES, is_released_bridge
 from ..storage.model_folder import CONFIG_FILE, ModelFolder
 from .bridge import convert_bridge
@@ -58,7 +58,7 @@ def convert_checkpoint(
     """
     if dtype not in DTYPES:
         raise ValueError(f"`dtype` is {dtype!r}. Use one of {DTYPES}.")
-    source, stated = str(source), Stated(attention, block_size, mask_token_id, shift_logits)
+    source, overrides = str(source), Overrides(attention, block_size, mask_token_id, shift_logits)
     folder = ModelFolder(output_dir)
     with folder.locked():
         if (folder.path / CONFIG_FILE).exists():
@@ -66,12 +66,12 @@ def convert_checkpoint(
         folder.check_is_free()
         parts: tuple[Any, Any]
         if is_released_bridge(fields := config_fields(source)):
-            _refuse(f"{source} is a bridge", tokenizer=tokenizer, **stated._asdict())
+            _refuse(f"{source} is a bridge", tokenizer=tokenizer, **overrides._asdict())
             with reporting_missing_fields(source):
                 parts = convert_bridge(source, fields, translator, llm, task, dtype)
         elif checkpoint := ForeignCheckpoint.find(source):
             _refuse(f"{source} is a diffusion LM", translator=translator, llm=llm, task=task)
-            parts = _convert_diffusion_lm(checkpoint, stated, tokenizer, dtype)
+            parts = _convert_diffusion_lm(checkpoint, overrides, tokenizer, dtype)
         else:
             found = f"is a {fields.get('model_type')!r} model" if fields else "has no config.json"
             raise ValueError(f"{source} {found}. Pass an unconverted checkpoint of XBridge, {FAMILY_NAMES}.")
@@ -80,11 +80,11 @@ def convert_checkpoint(
 
 
 def _convert_diffusion_lm(
-    checkpoint: ForeignCheckpoint, stated: Stated, tokenizer_name: str | None, dtype: str
+    checkpoint: ForeignCheckpoint, overrides: Overrides, tokenizer_name: str | None, dtype: str
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     tokenizer = checkpoint.tokenizer() if tokenizer_name is None else load_tokenizer(tokenizer_name)
-    if (conventions := checkpoint.conventions(stated, tokenizer)).attention == FULL:
-        _refuse(f"{checkpoint.source} attends to the whole text", block_size=stated.block_size)
+    if (conventions := checkpoint.conventions(overrides, tokenizer)).attention == FULL:
+        _refuse(f"{checkpoint.source} attends to the whole text", block_size=overrides.block_size)
     model = checkpoint.model(conventions, dtype)
     adopt_tokenizer_bos(model, tokenizer)
     return model, tokenizer

@@ -186,7 +186,7 @@ def _language_of(name: str) -> str:
     return as_tag(COLUMN_FILLER.sub("", name).strip(" _-.()") or name)
 
 
-def match_sides(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
+def match_languages(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
     """Maps each language to the file ending or column among `names` that holds it, if there is one.
 
     `where` and `kind` describe the data and the names in the error for an ambiguous match.
@@ -209,7 +209,7 @@ def match_sides(names: Sequence[str], languages: Sequence[str], where: object, k
 
 
 def _match_with_english(names: Sequence[str], languages: Sequence[str], where: object, kind: str) -> dict[str, str]:
-    if ENGLISH not in (sides := match_sides(names, [ENGLISH, *languages], where, kind)):
+    if ENGLISH not in (sides := match_languages(names, [ENGLISH, *languages], where, kind)):
         raise ValueError(f"{where} has no English {kind} among {list(names)}. Name that one 'en'.")
     return sides
 

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..models.common.padding import IGNORE_INDEX
-from ..models.common.tokens import encode_as_text, special_frame
+from ..models.common.tokens import added_special_tokens, encode_as_text
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from ..models.lmtools.layers import check_learned_positions
 
@@ -83,7 +83,7 @@ class PackedText(Dataset):
         if self.overlap:
             self.start_ids = [self.end_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
         else:
-            self.start_ids, _ = special_frame(tokenizer)
+            self.start_ids, _ = added_special_tokens(tokenizer)
 
         pieces, counts = [], list[int]()
         for start in range(0, len(documents), DOCUMENTS_PER_BATCH):

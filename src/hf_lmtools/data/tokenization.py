@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ..models.common.tokens import special_frame
+from ..models.common.tokens import added_special_tokens
 
 SPECIAL_TOKENS = {"eos_token": "<eos>", "pad_token": "<pad>", "mask_token": "<mask>"}
 UNKNOWN_WORD = "<unk>"
@@ -42,7 +42,7 @@ def tokenizer_for(
     tokenizer.bos_token = tokenizer.bos_token or tokenizer.cls_token or tokenizer.eos_token
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if objective != "masked":  # A prompt must start as the training documents do, and must not end in EOS.
-        ids = [tokenizer.bos_token_id] if objective == "causal" else special_frame(tokenizer)[0]
+        ids = [tokenizer.bos_token_id] if objective == "causal" else added_special_tokens(tokenizer)[0]
         start = tokenizer.convert_ids_to_tokens(ids)
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single=[*start, "$A"], pair=[*start, "$A", "$B"], special_tokens=list(zip(start, ids, strict=True))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import regex
 
-from ..data.corpus import languages_in, match_sides, read_corpus
+from ..data.corpus import languages_in, match_languages, read_corpus
 from ..data.files import uncompressed
 from ..data.tables import (
     BINARY_SUFFIXES,
@@ -166,7 +166,7 @@ def _files(data: Path, languages: Sequence[str]) -> dict[str, Path]:
     files, tags = _files_by_name(data), list(map(_tag, languages))
     if not data.is_dir() and len(tags) == 1 and all(same_language(name, tags[0]) for name in files):
         return {tags[0]: data}
-    found = match_sides(list(files), tags, data, "file")
+    found = match_languages(list(files), tags, data, "file")
     _check_found(tags, found, data)
     return {tag: files[found[tag]] for tag in tags}
 

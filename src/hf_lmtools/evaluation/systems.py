@@ -25,7 +25,7 @@ WRONG_LANGUAGE = "wrong language"
 
 
 @dataclass
-class Figure:
+class ScoreWithInterval:
     """A score with its 95% interval over the test items, and the signature of the metric's settings."""
 
     value: float
@@ -45,7 +45,7 @@ class Result:
     route: str
     items: int
     truncated: int
-    scores: dict[str, Figure]
+    scores: dict[str, ScoreWithInterval]
     outputs: list[str]
 
 
@@ -153,13 +153,15 @@ def evaluate_bridge(
 
 
 def _plans(router: Router, suite: Suite) -> list[RoutePlan]:
-    return [router.way(suite.source, target) for target in suite.references]
+    return [router.plan(suite.source, target) for target in suite.references]
 
 
 def _result(system: str, plan: RoutePlan, answers: ScoredAnswers, config: XBridgeConfig) -> Result:
     pair, scores, outputs = (plan.source, plan.target), dict(answers.scores), answers.outputs
     if is_detectable(plan.target):
         scores[WRONG_LANGUAGE] = wrong_language(outputs, plan.target, [plan.source, ENGLISH])
-    figures = {name: Figure(score.value, *score.interval(), score.signature) for name, score in scores.items()}
+    figures = {
+        name: ScoreWithInterval(score.value, *score.interval(), score.signature) for name, score in scores.items()
+    }
     trained = all(is_english(tag) or match_code(tag, tuple(config.languages)) for tag in pair)
     return Result(*pair, trained, system, plan.name, len(outputs), answers.truncated, figures, outputs)

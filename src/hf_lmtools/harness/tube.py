@@ -10,7 +10,7 @@ from lm_eval.api.registry import register_model
 from ..likelihood.loading import load_model, load_tokenizer
 from ..likelihood.result import TextScore
 from ..likelihood.scoring import log_likelihood
-from ..models.foreign.conventions import Stated
+from ..models.foreign.conventions import Overrides
 from .options import chosen_batch_size, chosen_device
 
 BOUNDS = ("lower", "upper", "elbo")
@@ -55,7 +55,7 @@ class TubeLM(LM):
         self.options = {"progress": True, "batch_size": max_batch_size if rows in (None, 1) else rows, **options}
         self.bound, self.check_greedy, self._device = bound, check_greedy, chosen_device(device)
         tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
-        self.model = load_model(pretrained, self.device, Stated(*map(options.get, Stated._fields)), tokenizer)
+        self.model = load_model(pretrained, self.device, Overrides(*map(options.get, Overrides._fields)), tokenizer)
         self.tokenizer = load_tokenizer(tokenizer, self.model)
         self._results: dict[str, dict[str, Any]] = {}
 

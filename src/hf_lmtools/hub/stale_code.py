@@ -1,8 +1,9 @@
 """Clears out the first release's code files when a checkpoint is written over one of that release."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from transformers.dynamic_module_utils import get_relative_imports
 
 from ..models.common.mixins import flat_code
 from ..storage.first_release import is_first_release_code
@@ -10,7 +11,6 @@ from ..storage.first_release import is_first_release_code
 MODELS = Path(__file__).parents[1] / "models"
 MODEL_MODULES = (MODELS / "xbridge/modeling_xbridge.py", MODELS / "lmtools/modeling_lmtools.py")
 PROCESSOR_MODULE = MODELS / "xbridge/processing_xbridge.py"
-IMPORT_LINE = re.compile(r"^\s*(?:from|import)\s.*", re.MULTILINE)
 
 
 def upgrade_code(folder: Path, remote: Iterable[Path] = ()) -> list[str]:
@@ -35,8 +35,7 @@ def upgrade_code(folder: Path, remote: Iterable[Path] = ()) -> list[str]:
 
     staying = list(files.keys() - stale)
     while stale and staying:
-        imports = IMPORT_LINE.findall(files[staying.pop()].read_text(encoding="utf-8", errors="replace"))
-        needed = stale.intersection(re.findall(r"\w+", " ".join(imports)))
+        needed = stale.intersection(get_relative_imports(files[staying.pop()]))
         stale -= needed
         staying += needed
     for name in stale:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from ..models.common.padding import additive_mask, pad_ids
-from ..models.lmtools.masks import PADDING, Places, dense_mask, locate
+from ..models.lmtools.masks import PADDING, TokenPositions, dense_mask, locate
 from .bounds import Floats
 from .estimates import Request
 from .lattice import Bools, Ints
@@ -198,9 +198,9 @@ class BlockCausal(Denoiser):
                 used += count
 
         copy = np.broadcast_to(1 + np.arange(copies)[:, None], ids.shape)
-        noisy = Places(*(self.network.tensor(each.copy()).flatten(1) for each in (document, position, copy)))
+        noisy = TokenPositions(*(self.network.tensor(each.copy()).flatten(1) for each in (document, position, copy)))
         earlier = torch.arange(prefix, device=self.network.device).expand(len(rows), -1)
-        keys = Places(torch.zeros_like(earlier), earlier, torch.zeros_like(earlier)).followed_by(noisy)
+        keys = TokenPositions(torch.zeros_like(earlier), earlier, torch.zeros_like(earlier)).followed_by(noisy)
         mask = additive_mask(dense_mask(noisy, keys, size), self.network.model.dtype)
         cache = Cache(layers=[_PrefixLayer(layer, window_rows, prefix) for layer in self.cache.layers])
         inputs = {"attention_mask": mask, "position_ids": noisy.position, "cache": cache}

@@ -19,7 +19,7 @@ from ..models.common import loading
 from ..models.common.loading import default_device
 from ..models.common.modules import unwrapped
 from ..models.foreign.checkpoint import ForeignCheckpoint
-from ..models.foreign.conventions import UNSTATED, Stated
+from ..models.foreign.conventions import NO_OVERRIDES, Overrides
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 
 MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -28,7 +28,7 @@ MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 def load_model(
     model: Any,
     device: torch.device | None = None,
-    stated: Stated = UNSTATED,
+    overrides: Overrides = NO_OVERRIDES,
     tokenizer: Any = None,
     dtype: str = "auto",
     **options: Any,
@@ -38,7 +38,7 @@ def load_model(
     Args:
         model: the id or folder of a model or a PEFT adapter, a model object, or a callable from ids to logits.
         device: where to load it. The default is the accelerator, if there is one.
-        stated: the conventions that the user gave for another project's diffusion model.
+        overrides: the conventions that the user gave for another project's diffusion model.
         tokenizer: a tokenizer that the user passed in place of the model's own.
         dtype: the dtype of the weights. `"auto"` means fp32 on a CPU, and the checkpoint's own dtype elsewhere.
         options: `quantization_config` or `device_map`, which are passed to `from_pretrained`.
@@ -59,7 +59,7 @@ def load_model(
     if foreign := ForeignCheckpoint.find(name):
         if options:
             raise ValueError(f"To quantise {name} or spread it over devices, run `hf-lmtools convert` on it first.")
-        loaded = foreign.model(foreign.conventions(stated, tokenizer), dtype)
+        loaded = foreign.model(foreign.conventions(overrides, tokenizer), dtype)
     else:
         auto_class = _auto_class(loading.load_config(name, trust_remote_code=False))
         loaded = loading.load_with_adapter(auto_class, name, dtype=dtype, trust_remote_code=False, **options)

@@ -10,8 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
-from ..models.common.tokens import encode_as_text, special_frame
-from ..models.foreign.conventions import BLOCK, FULL, UNSTATED, Conventions, Stated
+from ..models.common.tokens import added_special_tokens, encode_as_text
+from ..models.foreign.conventions import BLOCK, FULL, NO_OVERRIDES, Conventions, Overrides
 from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from .denoisers import BlockCausal, Denoiser, FullAttention
@@ -61,7 +61,7 @@ class ScoredModel:
         model: Any,
         tokenizer: Any,
         adds_special_tokens: bool,
-        stated: Stated = UNSTATED,
+        overrides: Overrides = NO_OVERRIDES,
         window: int | None = None,
         stride: int | None = None,
         **network_options: Any,
@@ -74,13 +74,13 @@ class ScoredModel:
         canvas_length = None
         block_size: int | None
         if (own := _own_conventions(network)) is None:
-            if stated.attention or stated.shift_logits is not None:
+            if overrides.attention or overrides.shift_logits is not None:
                 raise ValueError("This model is causal. Leave out `attention` and `shift_logits`.")
             kind, prefix_ids, block_size, mask_id, shifts = CAUSAL, start, 1, None, False
         else:
-            used = own.completed(stated, *_first_id((config, tokenizer), "mask_token_id"))
+            used = own.completed(overrides, *_first_id((config, tokenizer), "mask_token_id"))
             kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
-            block_size = used.block_size or stated.block_size
+            block_size = used.block_size or overrides.block_size
             mask_id, shifts = used.mask_token_id, bool(used.shift_logits)
             network.excluded_id = None if used.keep_mask_logit else mask_id
             prefix_ids, suffix_ids = _special_ids(used, tokenizer if adds_special_tokens else None, start)
@@ -175,7 +175,7 @@ def _special_ids(conventions: Conventions, tokenizer: Any, start: list[int]) -> 
 
     For texts given as ids, `tokenizer` is `None`, and only the start token that shifted logits need is added.
     """
-    prefix_ids, suffix_ids = ([], []) if tokenizer is None else special_frame(tokenizer)
+    prefix_ids, suffix_ids = ([], []) if tokenizer is None else added_special_tokens(tokenizer)
     if conventions.shift_logits or (conventions.starts_with_bos and tokenizer is not None):
         prefix_ids = prefix_ids or start
     if conventions.shift_logits and not prefix_ids:

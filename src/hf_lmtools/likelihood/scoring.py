@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 
 from .._version import __version__
-from ..models.foreign.conventions import Stated
+from ..models.foreign.conventions import Overrides
 from ..runtime.attention import attention_for_any_shape
 from .batching import score_blocks
 from .corpus import ScoredCorpus
@@ -105,16 +105,16 @@ def log_likelihood(
     if surrogate is not None and method != "paper":
         raise ValueError(f'A `surrogate` was passed, but `method` is {method!r}. Pass `method="paper"` to use it.')
     device = None if accelerator is None else accelerator.device
-    stated = Stated(attention, block_size, mask_token_id, shift_logits, keep_mask_logit)
+    overrides = Overrides(attention, block_size, mask_token_id, shift_logits, keep_mask_logit)
     tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
-    model = load_model(model, device, stated, tokenizer)
+    model = load_model(model, device, overrides, tokenizer)
     surrogate = None if surrogate is None else load_model(surrogate, device)
     if corpus.is_text:
         tokenizer = load_tokenizer(tokenizer, model)
 
     with in_eval_mode(model, surrogate):
         options: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
-        scored = ScoredModel.of(model, tokenizer, corpus.is_text, stated, window, stride, **options)
+        scored = ScoredModel.of(model, tokenizer, corpus.is_text, overrides, window, stride, **options)
         causal = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
         scored_ids, caveats = _check_corpus(corpus, scored, settings, causal)
         signature, num_tokens = _signature(scored, settings, corpus, causal), sum(map(len, scored_ids))
@@ -143,8 +143,8 @@ def log_likelihood(
 
 
 def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> ScoredModel:
-    stated = Stated(mask_token_id=getattr(tokenizer, "mask_token_id", None))
-    scored = ScoredModel.of(model, tokenizer, False, stated, batch_size=batch_size)
+    overrides = Overrides(mask_token_id=getattr(tokenizer, "mask_token_id", None))
+    scored = ScoredModel.of(model, tokenizer, False, overrides, batch_size=batch_size)
     if scored.kind != CAUSAL or not scored.prefix_ids:
         raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id` and the model's own vocabulary.")
     return scored

@@ -10,7 +10,7 @@ from ..text.detection import is_in_language
 from ..text.languages import UNSPACED_LETTERS
 from ..text.numbers import read_number
 from ..text.spans import NUMBER
-from .score import Score, Share
+from .score import Proportion, Score
 
 _NUMBER = regex.compile(NUMBER)
 _TOKEN = regex.compile(
@@ -30,7 +30,9 @@ def accuracy(outputs: Sequence[str], references: Sequence[str], language: str) -
     """Scores the percentage of outputs whose last number equals that of their reference."""
     found, expected = ([final_number(text, language) for text in texts] for texts in (outputs, references))
     pairs = zip(found, expected, strict=True)
-    return Share.mean_of([number is not None and number == wanted for number, wanted in pairs], "answer:last-number")
+    return Proportion.mean_of(
+        [number is not None and number == wanted for number, wanted in pairs], "answer:last-number"
+    )
 
 
 def rouge_l(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
@@ -46,4 +48,6 @@ def rouge_l(outputs: Sequence[str], references: Sequence[str], language: str) ->
 
 def wrong_language(outputs: Sequence[str], language: str, rivals: Sequence[str]) -> Score:
     """Scores the percentage of outputs not in `language`. `rivals` are the languages they are likely to slip into."""
-    return Share.mean_of([not is_in_language(output, language, rivals) for output in outputs], "detector:py3langid")
+    return Proportion.mean_of(
+        [not is_in_language(output, language, rivals) for output in outputs], "detector:py3langid"
+    )

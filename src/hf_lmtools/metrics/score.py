@@ -46,12 +46,12 @@ class Score:
         low, high = np.percentile(self.resampled(), [2.5, 97.5])
         return float(low), float(high)
 
-    def share_ahead_of(self, other: "Score") -> float:
+    def win_rate_against(self, other: "Score") -> float:
         """Returns the fraction of paired bootstrap resamples in which this score is higher than `other`."""
         return float((self.resampled() > other.resampled()).mean())
 
 
-class Share(Score):
+class Proportion(Score):
     """Holds the percentage of items that pass a yes-or-no test."""
 
     def interval(self) -> tuple[float, float]:

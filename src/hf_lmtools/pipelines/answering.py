@@ -96,7 +96,7 @@ class Answerer:
             self._check_lengths(requests)
             replies = self._respond(requests)
         return [
-            [as_answer(plan, reply, each.warnings) for plan in each.ways]
+            [as_answer(plan, reply, each.warnings) for plan in each.plans]
             for each, reply in zip(requests, replies, strict=True)
         ]
 
@@ -153,7 +153,7 @@ class Answerer:
                 yield [indices[place] for place in batch]
 
     def _batch_size(self, requests: Sequence[Request]) -> Callable[[str], int]:
-        if self.translates and all(plan.input == plan.output == CASCADE for each in requests for plan in each.ways):
+        if self.translates and all(plan.input == plan.output == CASCADE for each in requests for plan in each.plans):
             return self.engines.translator_batch_size
         languages = max(len(llm_languages(each)) for each in requests)
         return partial(self.engines.llm_batch_size, answers=not self.translates, languages=languages)
@@ -169,7 +169,7 @@ class Answerer:
                 replies[index][language] = TextOutput(draft.text.strip(), draft.truncated, draft.warnings)
                 if language == ENGLISH:
                     owners.append(index)
-                    parts.append((draft, stripped_range(draft.text), requests[index].ways))
+                    parts.append((draft, stripped_range(draft.text), requests[index].plans))
             for index, written in zip(owners, self.write(parts), strict=True):
                 replies[index] |= written
         return replies
@@ -179,7 +179,7 @@ class Answerer:
     ) -> list[Draft]:
         """Runs the input side, and returns each request's draft in its language. All must share one input route."""
         route, texts = requests[0].input, [request.text for request in requests]
-        decoded = [index for index, each in enumerate(requests) if any(plan.output == MAPPINGS for plan in each.ways)]
+        decoded = [index for index, each in enumerate(requests) if any(plan.output == MAPPINGS for plan in each.plans)]
         if route == MAPPINGS or not self.translates:
             chats, reports = self._in_english(requests)
             if self.glossary is not None and not self.translates:
@@ -300,12 +300,12 @@ def stripped_range(text: str) -> Range:
 
 def llm_languages(request: Request) -> list[str]:
     """Returns the languages of a request's drafts: English, or the target itself where both sides are direct."""
-    return list(dict.fromkeys(plan.target if plan.skips_english else ENGLISH for plan in request.ways))
+    return list(dict.fromkeys(plan.target if plan.skips_english else ENGLISH for plan in request.plans))
 
 
 def languages_of(request: Request) -> list[str]:
     """Returns every language of a request's reply."""
-    foreign = (plan.target for plan in request.ways if not is_english(plan.target))
+    foreign = (plan.target for plan in request.plans if not is_english(plan.target))
     return list(dict.fromkeys([*llm_languages(request), *foreign]))
 
 

@@ -53,13 +53,13 @@ class Engines:
         if self.batch_size:
             return self.batch_size
         settings = self.model.llm_generation_config(self.settings.get("generation_config"), dict(self.settings))
-        tokens = len(longest) + settings.max_new_tokens if answers else RowLimit.most_tokens(longest)
+        tokens = len(longest) + settings.max_new_tokens if answers else RowLimit.max_tokens(longest)
         copies = languages * (settings.num_beams or 1)
         return rows_at_once(self.model.llm, TEMPLATE_TOKENS + tokens, copies)
 
     def translator_batch_size(self, longest: str, languages: int = 1) -> int:
         copies = languages * (self.decoder_settings.get("num_beams") or 1)
-        return self.batch_size or rows_at_once(self.model.translator, RowLimit.most_tokens(longest), copies)
+        return self.batch_size or rows_at_once(self.model.translator, RowLimit.max_tokens(longest), copies)
 
     def generate_with_llm(
         self,

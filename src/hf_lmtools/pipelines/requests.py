@@ -22,7 +22,7 @@ class Request:
     """Holds one text to translate or answer."""
 
     text: str
-    ways: list[RoutePlan]
+    plans: list[RoutePlan]
     """One plan per target language. All have the same source language and input route."""
     messages: Messages = field(default_factory=list)
     """The system prompt and the earlier turns of its chat."""
@@ -30,7 +30,7 @@ class Request:
 
     @property
     def source(self) -> str:
-        return self.ways[0].source
+        return self.plans[0].source
 
     @property
     def whole_chat(self) -> str:
@@ -38,7 +38,7 @@ class Request:
 
     @property
     def input(self) -> str:
-        return self.ways[0].input
+        return self.plans[0].input
 
 
 def is_chat(item: object) -> bool:
@@ -62,7 +62,7 @@ def make_requests(
     sources = [each.language for each in found]
     if tgt_lang is None and tgt_langs is None:
         tgt_lang = sources if router.config.has_decoder else ENGLISH
-    plan, all_targets = cache(router.way), targets_per_text(tgt_lang, tgt_langs, len(items))
+    plan, all_targets = cache(router.plan), targets_per_text(tgt_lang, tgt_langs, len(items))
     return [
         Request(text, [plan(as_tag(source), as_tag(tag)) for tag in targets], messages, [warning] if warning else [])
         for (text, messages), (source, warning), targets in zip(chats, found, all_targets, strict=True)

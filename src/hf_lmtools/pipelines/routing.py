@@ -47,7 +47,7 @@ class Router:
             raise ValueError(f"`route` is {forced!r}. Use one of {ROUTES}, or a pair such as 'cascade/mappings'.")
         self.forced = {side: part for side, part in zip(SIDES, parts * 2, strict=False) if part != "auto"}
 
-    def way(self, source: str, target: str) -> RoutePlan:
+    def plan(self, source: str, target: str) -> RoutePlan:
         """Returns the routes for a pair of languages."""
         return RoutePlan(source, target, self.route("input", source), self.route("output", target))
 

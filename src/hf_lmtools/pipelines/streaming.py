@@ -78,14 +78,14 @@ def _stream_translation(answerer: Answerer, request: Request, emit: Emit) -> Non
     jobs, size = [replace(whole, part=part) for part in pairwise(ends)], 1
     while batch := jobs[:size]:
         for reply in answerer.translate([request] * len(batch), batch):
-            emit(as_answer(request.ways[0], reply, warnings))
+            emit(as_answer(request.plans[0], reply, warnings))
             warnings = []
         jobs, size = jobs[size:], min(4 * size, answerer.engines.batch_size or LLM_ROWS)
 
 
 def _stream_reply(answerer: Answerer, request: Request, emit: Emit) -> None:
     """Generates an answer, and sends each segment through the output side as soon as it is complete."""
-    (plan,), (language,), done = request.ways, llm_languages(request), 0
+    (plan,), (language,), done = request.plans, llm_languages(request), 0
 
     def emit_until(draft: Draft, end: int) -> None:
         nonlocal done

@@ -77,7 +77,7 @@ def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Calla
 
 
 def call_layer(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """One graph of this serves all of a model's layers, so a deep model compiles as fast as a shallow one."""
+    """Calls a layer. One graph of this serves all of a model's layers, so depth adds no compile time."""
     return layer.forward(*args, **kwargs)
 
 

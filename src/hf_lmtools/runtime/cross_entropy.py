@@ -1,4 +1,4 @@
-"""Cross-entropy over a large vocabulary that never holds more than one chunk of logits."""
+"""Computes the cross-entropy over a large vocabulary while holding only one chunk of logits at a time."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,12 +12,12 @@ from .compiling import compiled
 
 Head = Callable[[Tensor], Tensor]
 
-# Rows of logits at a time: enough to keep a GPU's matrix units busy, few enough to stay near a CPU's caches.
+# A chunk has enough rows to keep a GPU's matrix units busy, or few enough to stay near a CPU's caches.
 CPU_CHUNK_ROWS = 256
 GPU_CHUNK_ROWS = 1024
 
 
-@torch.compiler.disable  # a whole model's graph cannot hold a gradient taken in the forward pass
+@torch.compiler.disable  # A whole model's graph cannot hold a gradient that is taken in the forward pass.
 def chunked_cross_entropy(
     head: Head,
     hidden: Tensor,
@@ -61,7 +61,7 @@ def _gradient_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tupl
 
 
 def _fused_gradient_and_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The same in a form that compiles to one kernel: a graph cannot hold a call of autograd."""
+    """Writes out the gradient by hand, which compiles to one kernel. A graph cannot hold a call of autograd."""
     total, weights = logits.float().logsumexp(1, keepdim=True), (weights * (targets != IGNORE_INDEX))[:, None]
     is_target = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device) == targets.int()[:, None]
     logit_gradient = ((logits - total).exp() - is_target.float()) * weights
@@ -84,7 +84,7 @@ class _GradientInForward(torch.autograd.Function):
             state_gradient, *gradients = torch.autograd.grad(
                 logits, [states, *parameters], logit_gradient, materialize_grads=True
             )
-            del logits, logit_gradient  # before the next chunk's are made
+            del logits, logit_gradient  # This frees them before the next chunk's are made.
             losses.append(loss)
             hidden_gradients.append(state_gradient)
             for total, gradient in zip(totals, gradients, strict=False):

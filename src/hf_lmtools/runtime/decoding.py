@@ -1,4 +1,4 @@
-"""Greedy search and sampling in which a row that has ended leaves the batch."""
+"""Runs greedy search and sampling, and drops each row from the batch when it has ended."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class ShrinkingDecoding(ABC):
     """A loop for `generate(custom_generate=...)`, which still prepares all the usual settings for it."""
 
     lengths: Tensor
-    """After the loop, how many tokens each row wrote."""
+    """How many tokens each row generated. It is set when the loop has run."""
 
     @staticmethod
     def supports(settings: GenerationConfig, other_arguments: dict[str, Any]) -> bool:
@@ -55,23 +55,23 @@ class ShrinkingDecoding(ABC):
         running = torch.arange(len(input_ids), device=input_ids.device)
         pads = (each for each in (generation_config.pad_token_id, generation_config.eos_token_id) if each is not None)
         padding = torch.full_like(running, int(torch.as_tensor(next(pads, 0)).flatten()[0]))
-        self.lengths, is_writing = torch.zeros_like(running), torch.ones_like(running, dtype=torch.bool)
+        self.lengths, is_unfinished = torch.zeros_like(running), torch.ones_like(running, dtype=torch.bool)
         logits = self.start(model, input_ids, model_inputs)
         while True:
             scores = logits.float()
-            if logits_processor:  # they may hold something for each row, so they get the whole batch
+            if logits_processor:  # They may hold state for each row, so they get the whole batch.
                 whole = scores.new_zeros(len(input_ids), scores.shape[-1]).index_copy_(0, running, scores)
                 scores = logits_processor(input_ids, whole)[running]
-            tokens = scores.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else _likeliest(scores)
-            written = padding.index_copy(0, running, tokens).where(is_writing, padding)
+            tokens = scores.softmax(-1).multinomial(1)[:, 0] if generation_config.do_sample else _argmax(scores)
+            written = padding.index_copy(0, running, tokens).where(is_unfinished, padding)
             input_ids = torch.cat([input_ids, written[:, None]], dim=1)
-            self.lengths += is_writing
+            self.lengths += is_unfinished
 
-            is_writing &= ~stopping_criteria(input_ids, None)
-            if not (writing := int(is_writing.sum())):
+            is_unfinished &= ~stopping_criteria(input_ids, None)
+            if not (unfinished := int(is_unfinished.sum())):
                 return input_ids
-            if _shrinking_pays(len(running), writing, input_ids.device):
-                kept = _closing_gaps(is_writing[running], writing)
+            if _shrinking_pays(len(running), unfinished, input_ids.device):
+                kept = _closing_gaps(is_unfinished[running], unfinished)
                 self.shrink(kept)
                 running, tokens = running[kept], tokens[kept]
             logits = self.step(model, tokens[:, None], running)
@@ -97,17 +97,17 @@ def loop_works(
     return works(name, variant, lambda: logits(custom_generate=make_loop()), logits, model)
 
 
-def _likeliest(scores: Tensor) -> Tensor:
-    """NumPy's search is vectorised, and several times as fast as torch's on a CPU."""
+def _argmax(scores: Tensor) -> Tensor:
+    """Uses NumPy on a CPU, where its vectorised search is several times as fast as torch's."""
     return torch.from_numpy(scores.float().numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
 def _closing_gaps(stays: Tensor, count: int) -> Tensor:
-    """The `count` rows that stay, with the last ones in the places of those that leave."""
+    """Returns the `count` rows that stay. The last ones fill the gaps, so that few rows of the KV cache move."""
     rows = torch.arange(len(stays), device=stays.device)
     return rows[:count].masked_scatter(~stays[:count], rows[count:][stays[count:]])
 
 
-def _shrinking_pays(running: int, writing: int, device: torch.device) -> bool:
-    """On a GPU, a step of few rows takes as long as one of one row, and a new shape needs a new graph."""
-    return writing < running and (device.type != "cuda" or (running > FREE_GPU_ROWS and writing <= running // 2))
+def _shrinking_pays(running: int, unfinished: int, device: torch.device) -> bool:
+    """On a GPU, a step takes as long for a few rows as for one, and each new shape needs a new CUDA graph."""
+    return unfinished < running and (device.type != "cuda" or (running > FREE_GPU_ROWS and unfinished <= running // 2))

@@ -26,7 +26,7 @@ def works(
     """Returns whether a fast path may be used. The first call for each variant runs both functions and compares them.
 
     Args:
-        name: the path, as the subject of a sentence.
+        name: what the warning calls the path.
         variant: what may make it behave differently, such as the device and the dtype.
         fast: runs it on a sample, with no side effects.
         plain: gives the right result for that sample.
@@ -72,7 +72,7 @@ def relative_error(found: Any, expected: Any) -> float:
         return 0.0
     if found.shape != expected.shape:
         return torch.inf
-    # The logits of barred tokens would outweigh all others.
+    # The logits of suppressed tokens would outweigh all others.
     found, expected = (each.detach().float().nan_to_num().clamp(min=-100) for each in (found, expected))
     return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
 

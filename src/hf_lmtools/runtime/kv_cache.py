@@ -13,11 +13,11 @@ from .fallback import runs_plainly
 
 # Making room copies the cache and, on a GPU, captures a new graph. Unused room costs memory and attention.
 MIN_ROOM, MAX_ROOM, GPU_ROOM_OVER_ALL_ROWS, CPU_ROOM_SHARE = 16, 256, 8192, 1 / 8
-SLOT_MULTIPLE = 16  # or fused attention pads its mask in every layer
+SLOT_MULTIPLE = 16  # Otherwise fused attention pads its mask in every layer.
 
 
 class SlotLayer(DynamicLayer):
-    """One layer's cache, which writes at a cursor on the device. It can stand in for a whole cache in that layer."""
+    """One layer's KV cache, written at a cursor that stays on the device. The layer can take it as its whole cache."""
 
     def __init__(self, layer: DynamicLayer, cursor: Tensor) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class SlotLayer(DynamicLayer):
 
 
 def keep_rows(layers: Iterable[DynamicLayer], kept: Tensor) -> None:
-    """Like `batch_select_indices`, but in place, so that only the rows that move are copied."""
+    """Does what `batch_select_indices` does, but in place, so that only the rows that move are copied."""
     places = (kept != torch.arange(len(kept), device=kept.device)).nonzero()[:, 0]
     sources = kept[places]
     for layer in layers:
@@ -49,18 +49,20 @@ class DecodeRunner:
 
     Args:
         forward: takes the token and which of the cache's slots each row sees, `(rows, slots)`, the token's included,
-            and then `of_rows`. It should not refer to the owner of this, or the cache waits for the collector.
-        cache: holds the prompts. Its layers are replaced.
+            and then `row_inputs`. It must not refer to the runner's owner, as that cycle would keep the cache alive.
+        cache: the KV cache after the prefill. Its layers are replaced.
         visible: which of its slots each row sees.
         model: what `forward` runs.
-        of_rows: other tensors with an entry for each row.
+        row_inputs: other tensors with an entry for each row, which shrink with the batch.
     """
 
-    def __init__(self, forward: Callable[..., Any], cache: Cache, visible: Tensor, model: nn.Module, *of_rows: Tensor):
+    def __init__(
+        self, forward: Callable[..., Any], cache: Cache, visible: Tensor, model: nn.Module, *row_inputs: Tensor
+    ):
         self.visible, self.is_plain = visible, runs_plainly(model)
-        # This saves a CPU some time in each small operation, but a user's hook may want tensors that autograd takes.
+        # This saves a CPU some time in each small operation, but a user's hook may need tensors that allow gradients.
         self.forward = torch.inference_mode()(forward) if visible.is_cpu and self.is_plain else forward
-        self.length, self.of_rows = visible.shape[1], of_rows
+        self.length, self.row_inputs = visible.shape[1], row_inputs
         self.cursor = torch.tensor([self.length], device=visible.device)
         cursors = {layer.keys.device: self.cursor.to(layer.keys.device) for layer in cache.layers}
         self.cursors = list((cursors | {self.cursor.device: self.cursor}).values())
@@ -80,10 +82,10 @@ class DecodeRunner:
     def shrink(self, kept: Tensor) -> None:
         keep_rows(self.layers, kept)
         self.visible, self.replay = self.visible[kept], None
-        self.of_rows = tuple(each[kept] for each in self.of_rows)
+        self.row_inputs = tuple(each[kept] for each in self.row_inputs)
 
     def _step(self, token: Tensor) -> Any:
-        output = self.forward(token, self.visible.index_fill_(1, self.cursor, True), *self.of_rows)
+        output = self.forward(token, self.visible.index_fill_(1, self.cursor, True), *self.row_inputs)
         for cursor in self.cursors:
             cursor += 1
         return output

@@ -12,10 +12,10 @@ from transformers import GenerationMixin
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ..models.common.padding import IGNORE_INDEX
-from ..models.lmtools.executor import BlockReader, LMToolsExecutor, Rotation
+from ..models.lmtools.executor import BlockDecoder, LMToolsExecutor, Rotation
 from ..models.lmtools.heads import Head
 from ..models.lmtools.layers import AttentionInputs, check_learned_positions
-from ..models.lmtools.masks import AttentionPattern, Places, dense_mask, sees
+from ..models.lmtools.masks import AttentionPattern, TokenPositions, attends_to, dense_mask
 from .attention import attend
 from .compiling import Compiling, compiled, fast_layer
 from .cross_entropy import chunked_cross_entropy
@@ -31,7 +31,7 @@ COMPILED_GPU_LOGITS = 210_000_000  # This many at once take under a GiB, with th
 
 
 class FastLMToolsExecutor(LMToolsExecutor):
-    """Steps back for a caller who compiles or exports the whole model."""
+    """Speeds up a small model. It runs the plain code for a caller who compiles or exports the whole model."""
 
     def __init__(self) -> None:
         self.compiling, self.ran_compiled, self.is_causal = Compiling(), False, False
@@ -91,35 +91,35 @@ class FastLMToolsExecutor(LMToolsExecutor):
             kwargs |= {"custom_generate": CausalDecoding()} if loop_works(model, probe, CausalDecoding) else {}
         return generate(inputs, *args, **kwargs)
 
-    def block_reader(self, model: Any, ids: Tensor, is_real: Tensor, block_size: int, use_cache: bool) -> BlockReader:
-        def probe(reader_class: type[BlockReader]) -> Tensor:
+    def block_decoder(self, model: Any, ids: Tensor, is_real: Tensor, block_size: int, use_cache: bool) -> BlockDecoder:
+        def probe(decoder_class: type[BlockDecoder]) -> Tensor:
             part = slice(PROBE_ROWS), slice(3 * block_size)
-            reader = reader_class(model, ids[part], is_real[part], block_size, use_cache)
+            reader = decoder_class(model, ids[part], is_real[part], block_size, use_cache)
             starts = (start for start in range(0, reader.ids.shape[1], block_size) for _ in range(2))
             return torch.cat([reader.states(start)[is_real[part][:, start : start + block_size]] for start in starts])
 
         checks, variant = (
-            (partial(probe, each) for each in (FastBlockReader, BlockReader)),
+            (partial(probe, each) for each in (FastBlockDecoder, BlockDecoder)),
             (ids.device.type, model.dtype),
         )
-        reader_class = (
-            FastBlockReader
+        decoder_class = (
+            FastBlockDecoder
             if works("Block diffusion's fast KV cache", variant, next(checks), next(checks), model)
-            else BlockReader
+            else BlockDecoder
         )
-        return reader_class(
+        return decoder_class(
             model if self.compiling.enabled else with_blocked_weights(model), ids, is_real, block_size, use_cache
         )
 
 
-def sparse_mask(places: Places, block_size: int | None) -> BlockMask:
+def sparse_mask(places: TokenPositions, block_size: int | None) -> BlockMask:
     """Returns the pattern for FlexAttention, which skips the tiles in which no token sees another."""
     batch, length = places.position.shape
     # `allows` must capture tensors alone: a number that differs between two models breaks its compilation.
     labels = [label.int().contiguous() for label in places.labels(block_size)]
 
     def allows(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees([label[row, query] for label in labels], [label[row, key] for label in labels])
+        return attends_to([label[row, query] for label in labels], [label[row, key] for label in labels])
 
     return compiled(create_block_mask)(allows, batch, None, length, length, device=places.position.device)
 
@@ -137,7 +137,7 @@ def _flex_works(pattern: AttentionPattern) -> bool:
 class CausalDecoding(ShrinkingDecoding):
     @classmethod
     def suits(cls, model: Any, ids: Tensor, kwargs: dict[str, Any]) -> bool:
-        """A streamer, a caller's cache or an adapter, which may prepare inputs or go by row, gets the stock loop."""
+        """Returns whether this loop can serve a call. A streamer, a given cache or an adapter needs the stock one."""
         config = copy.deepcopy(kwargs.get("generation_config") or model.generation_config)
         config.update(**model.generation_config.to_dict(), defaults_only=True)
         inputs = ("input_ids", "attention_mask", "position_ids", "generation_config")
@@ -161,7 +161,7 @@ class CausalDecoding(ShrinkingDecoding):
         self.longest = int(positions[:, -1].max()) + 1
 
         def forward(tokens: Tensor, seen: Tensor, position: Tensor) -> Tensor:
-            places = Places(tokens, position.add_(1), tokens)  # under a 4D mask, only the position is read
+            places = TokenPositions(tokens, position.add_(1), tokens)  # Under a 4D mask, only the position is read.
             return model(tokens, seen[:, None, None], cache=cache, places=places).logits[:, -1]
 
         self.runner = DecodeRunner(forward, cache, document == document[:, -1:], model, positions[:, -1:].clone())
@@ -177,8 +177,8 @@ class CausalDecoding(ShrinkingDecoding):
         self.runner.shrink(kept)
 
 
-class FastBlockReader(BlockReader):
-    """Gives each column a slot in the KV cache, which every reading overwrites, so that a GPU can replay it."""
+class FastBlockDecoder(BlockDecoder):
+    """Gives each position a fixed slot in the KV cache, so that a denoising step can be replayed as a CUDA graph."""
 
     def __init__(self, model: Any, ids: Tensor, *args: Any) -> None:
         super().__init__(model, ids, *args)
@@ -192,7 +192,7 @@ class FastBlockReader(BlockReader):
             for layer in self.cache.layers:
                 layer.add_room(len(self.columns) - stop)
         elif self.replay is not None and start - self.finished <= self.size:
-            # Always two blocks: the one before may have just been finished, and a GPU takes no longer for it.
+            # The graph always reads two blocks, since the one before may have just been finished.
             first = max(start - self.size, 0)
             states = self.replay(self.read, self.columns[first : first + 2 * self.size])
         else:

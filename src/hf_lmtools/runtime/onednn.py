@@ -25,7 +25,7 @@ _copies = WeakTensorKeyDictionary()  # Making them takes as long as several deco
 
 
 def onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")  # as `torch.compile` emits
+    return torch.ops.mkldnn._linear_pointwise.default(states, weight, bias, "none", [], "")
 
 
 def runs_onednn(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
@@ -50,7 +50,7 @@ class _OneDNNLinear(TorchFunctionMode):
         if not (kwargs or types or torch.compiler.is_compiling()):
             if function is F.linear and _suits(*args):
                 return onednn_linear(*args)
-            if function is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's layers
+            if function is torch.addmm and _suits(args[1], args[2], args[0]):  # GPT-2's layers call this.
                 return onednn_linear(args[1], args[2].T, args[0])
         return function(*args, **kwargs or {})
 

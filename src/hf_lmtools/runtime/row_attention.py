@@ -1,4 +1,4 @@
-"""Attention over packed rows on a CPU, in tiles whose scores stay in its cache. Neither padding nor scores are kept.
+"""Computes attention over packed rows on a CPU, in tiles whose scores fit its cache. The scores are not stored.
 
 These are custom operators, since a compiled graph cannot hold a loop over the rows' lengths.
 """
@@ -20,7 +20,7 @@ TILE_LENGTH = 160  # Shorter tiles skip more of a causal row's masked half, but 
 def row_attention(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, key_starts: Tensor, is_causal: bool, scaling: float
 ) -> Tensor:
-    """States are `(tokens, heads, width)`. A causal mask ends at a row's last key, so more keys may lead."""
+    """Takes states `(tokens, heads, width)`. The causal mask is aligned to a row's last key, as in FlashAttention."""
     output = value.new_empty(*query.shape[:2], value.shape[2])
     queries, keys, values, outputs = map(_by_head, (query, key, value, output))
     for own, seen in _tiles(starts, key_starts, is_causal):
@@ -44,16 +44,16 @@ def _gradients(
     sums = (key.new_zeros(each.shape, dtype=torch.promote_types(key.dtype, torch.float32)) for each in (key, value))
     gradients = [query.new_empty(query.shape), *sums]
     queries, keys, values, upstream = map(_by_head, (query, key, value, upstream))
-    to_queries, to_keys, to_values = map(_by_head, gradients)
+    query_gradient, key_gradient, value_gradient = map(_by_head, gradients)
     for own, seen in _tiles(starts, key_starts, is_causal):
         weights = attention_weights(queries[own], keys[seen], None, is_causal, scaling)
-        rows, to_output = (states[own].reshape(*weights.shape[:3], -1) for states in (queries, upstream))
-        to_scores = (to_output @ values[seen].mT).mul_(weights)
-        to_scores.addcmul_(weights, to_scores.sum(-1, keepdim=True), value=-1)  # the gradient of the softmax
-        to_queries[own] = (to_scores @ keys[seen]).view_as(to_queries[own])
-        to_keys[seen].add_(to_scores.mT @ rows, alpha=scaling)
-        to_values[seen].add_(weights.mT @ to_output)
-    to_queries *= scaling
+        rows, output_gradient = (states[own].reshape(*weights.shape[:3], -1) for states in (queries, upstream))
+        score_gradient = (output_gradient @ values[seen].mT).mul_(weights)
+        score_gradient.addcmul_(weights, score_gradient.sum(-1, keepdim=True), value=-1)  # This completes the softmax.
+        query_gradient[own] = (score_gradient @ keys[seen]).view_as(query_gradient[own])
+        key_gradient[seen].add_(score_gradient.mT @ rows, alpha=scaling)
+        value_gradient[seen].add_(weights.mT @ output_gradient)
+    query_gradient *= scaling
     return [each.to(query.dtype) for each in gradients]
 
 
@@ -62,7 +62,7 @@ def _by_head(states: Tensor) -> Tensor:
 
 
 def _tiles(starts: Tensor, key_starts: Tensor, is_causal: bool) -> Iterator[tuple[Any, Any]]:
-    """Indices of a few of one row's queries, and of the keys that they see."""
+    """Yields the index of each tile of a row's queries, with that of the keys that the tile sees."""
     rows, key_rows = (pairwise(each.tolist()) for each in (starts, key_starts))
     for (start, stop), (first_key, key_stop) in zip(rows, key_rows, strict=True):
         count = max(round((stop - start) / TILE_LENGTH), 1)

@@ -1,4 +1,4 @@
-"""The fast decoding loops of a bridge's LLM and of its translator."""
+"""Holds the fast decoding loops of a bridge's LLM and of its translator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ Tap = Callable[[PreTrainedModel, Callable[[Tensor], None]], RemovableHandle]
 
 
 class LLMDecoding(ShrinkingDecoding):
-    """Prefills the prompts packed, with their shared start only once, and keeps the states that chose each token.
+    """Prefills the prompts packed, with their shared prefix only once, and keeps the states that chose each token.
 
     Args:
         llm: what runs the decoding steps, which may be a compiled view of the model that prefills.
@@ -60,7 +60,7 @@ class LLMDecoding(ShrinkingDecoding):
         self.runner.shrink(kept)
 
     def states(self) -> Tensor:
-        """The states that chose each token, `(rows, seq, hidden)`. Those past a row's length mean nothing."""
+        """Returns the states that chose each token, `(rows, seq, hidden)`. Those past a row's length mean nothing."""
         first = self._states[0][1]
         states = first.new_zeros(len(first), len(self._states), first.shape[-1])
         for step, (running, seen) in enumerate(self._states):
@@ -68,7 +68,7 @@ class LLMDecoding(ShrinkingDecoding):
         return states
 
     def _groups(self) -> list[LLMInput]:
-        """Returns the prompts to prefill at once. Each group computes the shared start anew."""
+        """Returns the prompts to prefill at once. Each group computes the shared prefix anew."""
         inputs, count = self.inputs, 1
         if inputs.ids.is_cpu:
             shared = shared_length(*inputs[1:])
@@ -100,6 +100,8 @@ def _joined(caches: list[DynamicCache]) -> DynamicCache:
 
 
 class TranslatorDecoding(ShrinkingDecoding):
+    """Works with any encoder-decoder model, over its stock KV cache."""
+
     def start(self, model: PreTrainedModel, input_ids: Tensor, model_inputs: dict[str, Any]) -> Tensor:
         self.memory, self.mask = model_inputs["encoder_outputs"][0], model_inputs["attention_mask"]
         self.cache = model_inputs["cache"]
@@ -142,4 +144,4 @@ class StackDecoding(TranslatorDecoding):
     def shrink(self, kept: Tensor) -> None:
         keep_rows(self.cache.cross_attention_cache.layers, kept)
         self.runner.shrink(kept)
-        self.memory, self.mask = self.runner.of_rows
+        self.memory, self.mask = self.runner.row_inputs

@@ -143,7 +143,7 @@ class Layout:
 
     Attributes:
         segments: the ranges to translate. Each is a sentence, or a part of a sentence that is too long.
-        lacking: the characters that the model's vocabulary lacks.
+        unknown_characters: the characters that the model's vocabulary lacks.
         contexts: the `Paragraph.context` of each segment that has one, by the segment's start.
         skipped: the parts that stay untranslated although they hold prose, each with a description for the warning.
     """
@@ -152,7 +152,7 @@ class Layout:
     language: str
     segments: list[Range]
     spans: list[Span]
-    lacking: Collection[str] = ()
+    unknown_characters: Collection[str] = ()
     contexts: dict[int, str] = field(default_factory=dict)
     skipped: list[tuple[Range, str]] = field(default_factory=list)
 
@@ -162,11 +162,11 @@ class Layout:
         text: str,
         language: str,
         is_too_long: Callable[[str], bool] = lambda text: False,
-        lacking: Collection[str] = (),
+        unknown_characters: Collection[str] = (),
     ) -> "Layout":
         """Parses a text and splits it into segments. A sentence is split further while `is_too_long` holds for it."""
         structure = parse(text)
-        layout = cls(text, language, [], [], lacking, skipped=structure.skipped)
+        layout = cls(text, language, [], [], unknown_characters, skipped=structure.skipped)
         markup = _without_overlaps(structure.spans)
         for paragraph in structure.paragraphs:
             layout._add(paragraph, _starting_in(markup, paragraph.lines[0][0], paragraph.lines[-1][1]), is_too_long)
@@ -185,9 +185,9 @@ class Layout:
             elif span.kind is Kind.BREAK:
                 prose += " " * (has_spaces(self.language) or prose[-1:].isascii())
             else:
-                yield from ((normalise(prose, self.lacking), None), (" ".join(written.split()), span))
+                yield from ((normalise(prose, self.unknown_characters), None), (" ".join(written.split()), span))
                 prose = ""
-        yield normalise(prose + self.text[start:end], self.lacking), None
+        yield normalise(prose + self.text[start:end], self.unknown_characters), None
 
     def sentence(self, start: int, end: int) -> str:
         """Returns a segment as the model reads it: normalised, and on one line."""
@@ -209,7 +209,9 @@ class Layout:
         breaks = [Span(first[1], second[0], Kind.BREAK) for first, second in pairwise(paragraph.lines)]
         # Tokens take precedence over emphasis, since a URL or an identifier may hold underscores.
         searched = self._masked(start, end, [span for span in spans if span.kind is not Kind.EMPHASIS] + breaks, " \0")
-        unreadable = unreadable_words(searched, self.language, self.lacking) if self.lacking else []
+        unreadable = (
+            unreadable_words(searched, self.language, self.unknown_characters) if self.unknown_characters else []
+        )
         copied = [Span(start + first, start + last, Kind.LITERAL) for first, last in find_tokens(searched) + unreadable]
         spans = _without_overlaps([*spans, *copied, *breaks])
         self.spans += spans

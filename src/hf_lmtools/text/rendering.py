@@ -118,7 +118,7 @@ def translate_document(
     src_lang: str | None = None,
     tgt_lang: str,
     glossary: Terms | str | Path | None = None,
-    lacking: Collection[str] = (),
+    unknown_characters: Collection[str] = (),
     repair: bool = True,
 ) -> TextOutput:
     """Translates the prose of a document with any translator, and keeps its markup, code and layout unchanged.
@@ -134,7 +134,7 @@ def translate_document(
         tgt_lang: the language that `translate` writes.
         glossary: terms to keep or to translate in a fixed way, as a mapping or the path of a JSON or YAML file. An
             example is `{"Red Rocket": None, "refund": {"de": "Erstattung"}}`.
-        lacking: the characters that the translator's vocabulary lacks. Dashes and quotes among them are replaced by
+        unknown_characters: those that the translator's vocabulary lacks. Dashes and quotes among them are replaced by
             ASCII ones, and words in a foreign script that contain them are copied.
         repair: whether to check each sentence for wrong numbers, lost code, URLs or markup, and loops, and to retry the
             sentences that fail.
@@ -174,7 +174,9 @@ def translate_document(
         return [[TextOutput(output)] for output in outputs]
 
     terms = None if glossary is None else Glossary.of(glossary)
-    layout = Layout.of(text, source, lambda part: len(part.encode(errors="replace")) > MAX_SENTENCE_BYTES, lacking)
+    layout = Layout.of(
+        text, source, lambda part: len(part.encode(errors="replace")) > MAX_SENTENCE_BYTES, unknown_characters
+    )
     ((written,),) = render([Job(layout, [target], glossary=terms)], translate_units, repair)
     return written._replace(warnings=[*filter(None, [warning]), *written.warnings])
 
@@ -229,10 +231,10 @@ def _units(index: int, job: Job, drafts: dict[str, _Draft], repair: bool) -> lis
 
 def _unreadable_letter(layout: Layout, start: int, end: int) -> str | None:
     """Returns a letter of a segment's prose that the model lacks. Letters inside spans are copied, and do not count."""
-    if not layout.lacking:
+    if not layout.unknown_characters:
         return None
     letters = (each for text, span in layout.pieces(start, end) if not span for each in text if each.isalpha())
-    return next((each for each in letters if each in layout.lacking), None)
+    return next((each for each in letters if each in layout.unknown_characters), None)
 
 
 def _translate_again(failures: list[_Failure], translate: Translate) -> list[_Failure]:

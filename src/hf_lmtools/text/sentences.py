@@ -129,13 +129,13 @@ def break_near_middle(prose: str, start: int, end: int) -> int | None:
     return None
 
 
-def normalise(text: str, lacking: Collection[str] = ()) -> str:
-    """Applies NFC, drops invisible characters, and replaces those in `lacking` by a plain form if they have one."""
+def normalise(text: str, unknown_characters: Collection[str] = ()) -> str:
+    """Applies NFC, drops invisible characters, and replaces the unknown ones by a plain form if they have one."""
     if not text.isascii() or "\0" in text:
         text = unicodedata.normalize("NFC", text.translate(INVISIBLE))
-    if not lacking:
+    if not unknown_characters:
         return text
-    return "".join(_plain_form(each, lacking) if each in lacking else each for each in text)
+    return "".join(_plain_form(each, unknown_characters) if each in unknown_characters else each for each in text)
 
 
 def on_one_line(text: str) -> str:
@@ -143,7 +143,7 @@ def on_one_line(text: str) -> str:
     return (text if text.isprintable() and "  " not in text else _LOOSE_SPACE.sub(" ", text)).strip()
 
 
-def _plain_form(character: str, lacking: Collection[str]) -> str:
+def _plain_form(character: str, unknown_characters: Collection[str]) -> str:
     if character in PLAIN_FORMS:
         return PLAIN_FORMS[character]
     # NFKD turns full-width forms and ligatures into ASCII. A Latin letter without its accent is better than `<unk>`.
@@ -160,13 +160,15 @@ def own_letters(language: str) -> regex.Pattern:
     return regex.compile(rf"(?=[\p{{L}}\p{{M}}])[{classes}\p{{Inherited}}]")
 
 
-def unreadable_words(text: str, language: str, lacking: Collection[str]) -> list[tuple[int, int]]:
+def unreadable_words(text: str, language: str, unknown_characters: Collection[str]) -> list[tuple[int, int]]:
     """Returns the ranges of symbols and foreign-script words that the model cannot read, so that they can be copied.
 
     An unknown letter of the language's own script does not count, because its word is part of the sentence.
     """
     own = own_letters(language)
-    foreign = {each for each in lacking if _plain_form(each, lacking) == each and not own.match(each)}
+    foreign = {
+        each for each in unknown_characters if _plain_form(each, unknown_characters) == each and not own.match(each)
+    }
     foreign -= {*map(chr, INVISIBLE)}
     words = WORD_OR_CHARACTER.finditer(text) if foreign else ()
     return [word.span() for word in words if not foreign.isdisjoint(word[0])]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 from hf_lmtools import convert_checkpoint, log_likelihood
 from hf_lmtools.likelihood.denoisers import block_attention_mask
 from hf_lmtools.models.foreign.checkpoint import ForeignCheckpoint
-from hf_lmtools.models.foreign.conventions import UNSTATED
+from hf_lmtools.models.foreign.conventions import NO_OVERRIDES
 from hf_lmtools_command import main
 from tests.models.foreign.helpers import CASES, FIXTURES, changed, dit_tokenizer, expected, needed, without
 
@@ -22,10 +22,10 @@ def score(model, name, **options):
     return log_likelihood(model, text[:, 3:], prompts=text[:, :3], **{"block_size": 4} | options)
 
 
-@pytest.mark.parametrize(("name", "attention", "stated"), CASES)
-def test_the_logits_and_the_likelihood_are_the_authors(name, attention, stated, tmp_path):
-    wanted, stated = expected(name), stated | needed(name)
-    folder = convert_checkpoint(FIXTURES / name, tmp_path / "out", **stated)
+@pytest.mark.parametrize(("name", "attention", "overrides"), CASES)
+def test_the_logits_and_the_likelihood_are_the_authors(name, attention, overrides, tmp_path):
+    wanted, overrides = expected(name), overrides | needed(name)
+    folder = convert_checkpoint(FIXTURES / name, tmp_path / "out", **overrides)
     auto_class = AutoModelForMaskedLM if "bert" in name else AutoModelForCausalLM
     model, report = auto_class.from_pretrained(folder, output_loading_info=True, trust_remote_code=False)
     assert not any(report.values())
@@ -36,7 +36,7 @@ def test_the_logits_and_the_likelihood_are_the_authors(name, attention, stated, 
     difference = (logits - wanted[f"{attention}_logits"]).abs().max()
     print(f"{name}, {attention} attention: logits differ by {difference:.1e}")
     assert difference < 1e-4
-    for result in (score(FIXTURES / name, name, **stated), score(folder, name), score(model, name)):
+    for result in (score(FIXTURES / name, name, **overrides), score(folder, name), score(model, name)):
         assert result.exact and result.lower == pytest.approx(wanted[f"{attention}_log_likelihood"].item(), abs=1e-4)
     if "token_ids" in wanted:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -80,7 +80,7 @@ def test_a_model_on_its_authors_class_is_refused():
 def test_a_dit_of_gpt2s_size_implies_its_tokenizer_and_mask(tmp_path, monkeypatch):
     checkpoint = ForeignCheckpoint.find(changed("bd3lm", tmp_path, vocab_size=50258))
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda name: f"the tokenizer of {name}")
-    assert checkpoint.conventions(UNSTATED).mask_token_id == 50257
+    assert checkpoint.conventions(NO_OVERRIDES).mask_token_id == 50257
     assert checkpoint.tokenizer() == "the tokenizer of openai-community/gpt2"
 
 

@@ -230,7 +230,7 @@ def test_madlads_unknown_character_is_unknown_and_not_an_end_token(backbones, tm
     for vocabulary in (each.translator_vocabulary for each in (processor, hf.AutoProcessor.from_pretrained(tmp_path))):
         (ids,) = vocabulary.sources(["a犬b"], ["de"])
         assert vocabulary.tokenizer.convert_ids_to_tokens(ids) == ["▁", "a", "<unk>", "b", "</s>"] and ids[2] == 0
-        assert vocabulary.lacking("a犬b") == {"犬"}
+        assert vocabulary.unknown_characters("a犬b") == {"犬"}
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])

@@ -12,7 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.utils import cached_file
 
 from .mixins import HUB_OPTIONS
-from .modules import is_quantised, is_spread, loaded_parameters
+from .modules import is_dispatched, is_quantised, loaded_parameters
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 CHECKSUM_CHUNK, ODD_MULTIPLIER = 1 << 22, 12347
@@ -138,7 +138,7 @@ def text_model_of(model: Any) -> Any:
     text_model.name_or_path = model.name_or_path
     _record_tying(text_model)
     vars(text_model).update({flag: getattr(model, flag) for flag in PLACEMENT_FLAGS if hasattr(model, flag)})
-    if is_spread(model):
+    if is_dispatched(model):
         text_model.hf_device_map = model.hf_device_map
         hooks = importlib.import_module("accelerate.hooks")  # A checkpoint's exported code must load without it.
         hooks.add_hook_to_module(text_model, hooks.AlignDevicesHook(io_same_device=True))

@@ -27,6 +27,8 @@ def export_classes(entry: Path, classes: dict[str, str], folder: str | Path) -> 
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, code in flat_code(entry).items():
         Path(folder, f"{name}.py").write_text(code, encoding="utf-8")
+    if HubReady.upgrade_code is not None:
+        HubReady.upgrade_code(Path(folder))
     return {auto_class: f"{flat_name(entry)}.{name}" for auto_class, name in classes.items()}
 
 
@@ -56,6 +58,8 @@ class HubReady:
 
     publish: ClassVar[Callable[..., Any] | None] = None
     """Importing the package sets this. It stays `None` in a checkpoint's code, which has no model card templates."""
+    upgrade_code: ClassVar[Callable[[Path], Any] | None] = None
+    """The package sets this too. It clears an earlier release's code out of a folder that was saved over."""
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:

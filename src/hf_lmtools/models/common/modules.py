@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-def is_spread(model: nn.Module) -> bool:
+def is_dispatched(model: nn.Module) -> bool:
     """Returns whether a `device_map` has spread the model over several devices or offloaded some of its weights."""
     return hasattr(model, "_hf_hook")
 
@@ -24,7 +24,7 @@ def is_quantised(model: nn.Module) -> bool:
 
 def is_on_one_device(model: nn.Module) -> bool:
     """Returns whether the weights are plain tensors on one device, as compiling and CUDA graphs require."""
-    return not (is_spread(model) or is_sharded(model) or is_quantised(model))
+    return not (is_dispatched(model) or is_sharded(model) or is_quantised(model))
 
 
 def execution_device(layer: nn.Module) -> torch.device:

@@ -16,7 +16,7 @@ def encode_as_text(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> 
     return [row if specials.isdisjoint(row) else [unknown if id in specials else id for id in row] for row in rows]
 
 
-def special_frame(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+def added_special_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     """Returns the special tokens that the tokenizer puts before and after a text, such as BERT's [CLS] and [SEP]."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]

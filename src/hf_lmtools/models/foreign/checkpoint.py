@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTr
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
 from ..common.loading import find_file
-from .conventions import CONFIG_FIELD, Conventions, Stated
+from .conventions import CONFIG_FIELD, Conventions, Overrides
 from .families import FAMILIES, Family, Fields, check_is_scorable, check_required
 from .stored_weights import StoredWeights
 
@@ -62,13 +62,13 @@ class ForeignCheckpoint:
         tokenizer.init_kwargs.pop("auto_map", None)  # Otherwise a saved copy would point to missing remote code.
         return tokenizer
 
-    def conventions(self, stated: Stated, tokenizer: Any = None) -> Conventions:
+    def conventions(self, overrides: Overrides, tokenizer: Any = None) -> Conventions:
         """Combines the family's conventions with the user's, so that a missing option fails before the weights load."""
         mask_id = self._native_fields.get("mask_token_id")
-        if mask_id is None and stated.mask_token_id is None and tokenizer is None:
+        if mask_id is None and overrides.mask_token_id is None and tokenizer is None:
             tokenizer = self.tokenizer()
         own = replace(self.family.conventions, block_size=self._block_size, mask_token_id=mask_id)
-        return own.completed(stated, None if tokenizer is None else self._default_mask_id(tokenizer))
+        return own.completed(overrides, None if tokenizer is None else self._default_mask_id(tokenizer))
 
     def _default_mask_id(self, tokenizer: Any) -> int | None:
         """Returns the tokenizer's mask id, or the extra id that MDLM's code appends to a vocabulary without one."""

@@ -9,7 +9,7 @@ FULL, BLOCK = "full", "block"
 CONFIG_FIELD = "diffusion"
 
 
-class Stated(NamedTuple):
+class Overrides(NamedTuple):
     """Holds the conventions that the user passed, with `None` for the rest. `log_likelihood` describes each one."""
 
     attention: str | None = None
@@ -19,7 +19,7 @@ class Stated(NamedTuple):
     keep_mask_logit: bool | None = None
 
 
-UNSTATED = Stated()
+NO_OVERRIDES = Overrides()
 
 
 @dataclass(frozen=True)
@@ -52,20 +52,20 @@ class Conventions:
         recorded = asdict(self)
         config.update({"mask_token_id": recorded.pop("mask_token_id"), CONFIG_FIELD: recorded})
 
-    def completed(self, stated: Stated, default_mask_id: int | None = None) -> Self:
-        """Fills the unspecified fields from `stated`, and raises if one is still missing or is contradicted."""
-        if stated.attention not in (None, FULL, BLOCK):
-            raise ValueError(f"`attention` is {stated.attention!r}. Use {FULL!r} or {BLOCK!r}.")
-        if (attention := self._resolve("attention", stated)) is None:
+    def completed(self, overrides: Overrides, default_mask_id: int | None = None) -> Self:
+        """Fills the unspecified fields from `overrides`, and raises if one is still missing or is contradicted."""
+        if overrides.attention not in (None, FULL, BLOCK):
+            raise ValueError(f"`attention` is {overrides.attention!r}. Use {FULL!r} or {BLOCK!r}.")
+        if (attention := self._resolve("attention", overrides)) is None:
             raise ValueError(
                 f"This checkpoint does not say how it attends. Pass `attention={FULL!r}` if it was trained as MDLM, or "
                 f"`attention={BLOCK!r}` and its `block_size` if it was trained as BD3-LM."
             )
-        block_size = self._attention_block_size(stated.block_size) if attention == BLOCK else None
-        shift_logits = bool(self._resolve("shift_logits", stated))
+        block_size = self._attention_block_size(overrides.block_size) if attention == BLOCK else None
+        shift_logits = bool(self._resolve("shift_logits", overrides))
         if shift_logits and attention == BLOCK:
             raise ValueError("With block attention, shifted logits miss each block's first token. Drop `shift_logits`.")
-        if (mask_id := self._resolve("mask_token_id", stated)) is None and (mask_id := default_mask_id) is None:
+        if (mask_id := self._resolve("mask_token_id", overrides)) is None and (mask_id := default_mask_id) is None:
             raise ValueError("This model needs its mask token. Pass `mask_token_id=`, or a `tokenizer=` that has one.")
         return replace(
             self,
@@ -73,11 +73,11 @@ class Conventions:
             block_size=block_size,
             mask_token_id=mask_id,
             shift_logits=shift_logits,
-            keep_mask_logit=self.keep_mask_logit if stated.keep_mask_logit is None else stated.keep_mask_logit,
+            keep_mask_logit=self.keep_mask_logit if overrides.keep_mask_logit is None else overrides.keep_mask_logit,
         )
 
-    def _resolve(self, name: str, stated: Stated) -> Any:
-        own, given = getattr(self, name), getattr(stated, name)
+    def _resolve(self, name: str, overrides: Overrides) -> Any:
+        own, given = getattr(self, name), getattr(overrides, name)
         if None not in (own, given) and own != given:
             raise ValueError(f"`{name}` is {given!r}, but this model's is {own!r}. Leave it out.")
         return given if own is None else own

@@ -20,7 +20,7 @@ from .configuration_lmtools import LMToolsConfig
 from .executor import LMToolsExecutor
 from .heads import Head
 from .layers import Attention, LMToolsLayer, check_learned_positions, rotary_factors, sinusoidal_positions
-from .masks import AttentionPattern, Places, cached_length, locate
+from .masks import AttentionPattern, TokenPositions, cached_length, locate
 
 FINAL_GAIN = 0.5
 # Without this, a KV cache passed as `past_key_values` would be silently dropped into `**kwargs`.
@@ -132,7 +132,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        places: Places | None = None,
+        places: TokenPositions | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """Computes the hidden states.
@@ -170,7 +170,7 @@ class LMToolsModel(LMToolsPreTrainedModel):
 
     def locate(
         self, tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None = None
-    ) -> Places:
+    ) -> TokenPositions:
         """Returns each token's document and position. Refuses a position beyond the learned position embeddings."""
         places = locate(tokens, attention_mask, position_ids, cached_length(cache))
         if self.config.position_embedding_type == "learned" and not torch.compiler.is_compiling():

@@ -9,13 +9,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, GenerationMixin
 
 from .layers import AttentionInputs
-from .masks import AttentionPattern, Places, dense_mask
+from .masks import AttentionPattern, TokenPositions, dense_mask
 
 LOSS_CHUNK_ROWS = 1024
 Rotation = tuple[Tensor, Tensor] | None
 
 
-class BlockReader:
+class BlockDecoder:
     """Computes one block's hidden states for the diffusion sampler, with a KV cache of the finished blocks.
 
     The sampler changes `ids` in place between calls.
@@ -36,7 +36,7 @@ class BlockReader:
 
     def read(self, columns: Tensor, keys: int | None = None) -> Tensor:
         """Runs the backbone on these columns, with the first `keys` columns as attention keys (by default all)."""
-        places, seen = (Places(*(field[:, part] for field in self.places)) for part in (columns, slice(keys)))
+        places, seen = (TokenPositions(*(field[:, part] for field in self.places)) for part in (columns, slice(keys)))
         mask, cache = dense_mask(places, seen, self.model.config.block_size), self.cache if self.use_cache else None
         return self.model.model(self.ids[:, columns], mask, cache=cache, use_cache=False, places=places)[0]
 
@@ -62,5 +62,5 @@ class LMToolsExecutor:
     def generate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         return GenerationMixin.generate(model, *args, **kwargs)
 
-    def block_reader(self, model: Any, ids: Tensor, is_real: Tensor, block_size: int, use_cache: bool) -> BlockReader:
-        return BlockReader(model, ids, is_real, block_size, use_cache)
+    def block_decoder(self, model: Any, ids: Tensor, is_real: Tensor, block_size: int, use_cache: bool) -> BlockDecoder:
+        return BlockDecoder(model, ids, is_real, block_size, use_cache)

@@ -181,7 +181,7 @@ class BlockSampling:
         """Unmasks the canvas in place, block by block. A row that has produced EOS skips its later blocks."""
         width = canvas.ids.shape[1]
         size = self.config.block_size or max(width, 1)
-        reader = self.model.executor.block_reader(self, canvas.ids, canvas.is_real, size, use_cache)
+        reader = self.model.executor.block_decoder(self, canvas.ids, canvas.is_real, size, use_cache)
         head = reader.model.lm_head
         for start in range(0, width, size):
             block, is_real = canvas.ids[:, start : start + size], canvas.is_real[:, start : start + size]

@@ -17,13 +17,13 @@ class Head(nn.Linear):
 
     Args:
         config: the model's configuration.
-        barred_id: a token that is never predicted. Barring it here keeps the loss, the sampler and the likelihood
+        suppressed_id: a token that is never predicted. Barring it here keeps the loss, the sampler and the likelihood
             consistent.
     """
 
-    def __init__(self, config: LMToolsConfig, barred_id: int | None) -> None:
+    def __init__(self, config: LMToolsConfig, suppressed_id: int | None) -> None:
         super().__init__(config.hidden_size, config.vocab_size, bias=False)
-        self.barred_id = barred_id
+        self.suppressed_id = suppressed_id
         rank = config.head_correction_rank
         self.set_correction(torch.empty(config.vocab_size, rank), torch.empty(rank, config.hidden_size))
 
@@ -67,8 +67,8 @@ class Head(nn.Linear):
 
     def logit_bias(self, table: Tensor) -> Tensor | None:
         """Returns the bias that rules out the barred token and any padding rows of `table` beyond the vocabulary."""
-        if self.barred_id is None and len(table) == self.out_features:
+        if self.suppressed_id is None and len(table) == self.out_features:
             return None
         ids = torch.arange(len(table), device=table.device)
-        is_barred = (ids >= self.out_features) | (ids == (-1 if self.barred_id is None else self.barred_id))
+        is_barred = (ids >= self.out_features) | (ids == (-1 if self.suppressed_id is None else self.suppressed_id))
         return is_barred.to(table.dtype) * BARRED_LOGIT

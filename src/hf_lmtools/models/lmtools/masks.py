@@ -1,4 +1,4 @@
-"""Builds the attention masks. Training, sampling and scoring all use the one rule in `sees`."""
+"""Builds the attention masks. Training, sampling and scoring all use the one rule in `attends_to`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ PADDING = -(2**31)
 CLEAN = 0
 
 
-class Places(NamedTuple):
+class TokenPositions(NamedTuple):
     """Holds each token's document, position and copy, as tensors `(batch, seq)`."""
 
     document: Tensor
@@ -31,18 +31,18 @@ class Places(NamedTuple):
         return self.position // block_size if block_size else torch.zeros_like(self.position)
 
     def labels(self, block_size: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns each token's document, block and copy, which `sees` compares."""
+        """Returns each token's document, block and copy, which `attends_to` compares."""
         return self.document, self.blocks(block_size), self.copy
 
-    def followed_by(self, other: "Places") -> "Places":
-        return Places(*(torch.cat(pair, dim=1) for pair in zip(self, other, strict=True)))
+    def followed_by(self, other: "TokenPositions") -> "TokenPositions":
+        return TokenPositions(*(torch.cat(pair, dim=1) for pair in zip(self, other, strict=True)))
 
-    def as_noisy_copy(self) -> "Places":
+    def as_noisy_copy(self) -> "TokenPositions":
         return self._replace(copy=self.copy + 1)
 
 
-def sees(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
-    """Returns whether a query attends to a key, given the `Places.labels` of both.
+def attends_to(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
+    """Returns whether a query attends to a key, given the `TokenPositions.labels` of both.
 
     Within its document, a token attends to its own copy of its block and to the clean blocks before it.
     """
@@ -54,7 +54,7 @@ def sees(query: Sequence[Tensor], key: Sequence[Tensor]) -> Tensor:
 
 def locate(
     tokens: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cached: Tensor | int = 0
-) -> Places:
+) -> TokenPositions:
     """Finds each new token's document and position.
 
     Padding takes up no position. A new document begins wherever `position_ids` do not increase by one.
@@ -81,10 +81,12 @@ def locate(
         count, is_real = attention_mask.long().cumsum(1)[:, -length:] - 1, attention_mask[:, -length:].bool()
     position = count if position_ids is None else position_ids
     # A document's number is the count of real tokens before its position 0.
-    return Places((count - position).where(is_real, PADDING), position.where(is_real, 0), torch.zeros_like(count))
+    return TokenPositions(
+        (count - position).where(is_real, PADDING), position.where(is_real, 0), torch.zeros_like(count)
+    )
 
 
-def locate_keys(new: Places, attention_mask: Tensor | None, cached: Tensor | int, slots: int) -> Places:
+def locate_keys(new: TokenPositions, attention_mask: Tensor | None, cached: Tensor | int, slots: int) -> TokenPositions:
     """Returns the places of all slots of a KV cache once it holds the `new` tokens. Unused slots count as padding."""
     index = torch.arange(slots, device=new.position.device).expand(len(new.position), -1)
     is_real = index < cached
@@ -92,15 +94,15 @@ def locate_keys(new: Places, attention_mask: Tensor | None, cached: Tensor | int
         is_real = is_real & F.pad(attention_mask.bool(), (0, slots - attention_mask.shape[1]))
     document = new.document.where(new.is_real, -PADDING).amin(1, keepdim=True)  # The new tokens continue this one.
     position = is_real.cumsum(1) - 1 - document
-    old = Places(document.where(is_real & (position >= 0), PADDING), position, torch.zeros_like(index))
+    old = TokenPositions(document.where(is_real & (position >= 0), PADDING), position, torch.zeros_like(index))
     new_slots = index[:, : new.position.shape[1]] + cached
-    return Places(*(field.scatter(1, new_slots, update) for field, update in zip(old, new, strict=True)))
+    return TokenPositions(*(field.scatter(1, new_slots, update) for field, update in zip(old, new, strict=True)))
 
 
-def dense_mask(queries: Places, keys: Places, block_size: int | None) -> Tensor:
+def dense_mask(queries: TokenPositions, keys: TokenPositions, block_size: int | None) -> Tensor:
     """Returns the boolean attention mask `(batch, 1, queries, keys)`, in which true means visible."""
     rows = [label[:, None, :, None] for label in queries.labels(block_size)]
-    return sees(rows, [label[:, None, None] for label in keys.labels(block_size)])
+    return attends_to(rows, [label[:, None, None] for label in keys.labels(block_size)])
 
 
 def cached_length(cache: Cache | None) -> Tensor | int:
@@ -110,7 +112,7 @@ def cached_length(cache: Cache | None) -> Tensor | int:
 class AttentionPattern(NamedTuple):
     """Holds everything that determines the attention mask of one forward pass."""
 
-    places: Places
+    places: TokenPositions
     block_size: int | None
     attention_mask: Tensor | None
     """This is the caller's mask. A 4D mask replaces the pattern."""
@@ -130,7 +132,7 @@ class AttentionPattern(NamedTuple):
         return additive_mask(dense_mask(places, keys, self.block_size), dtype), False
 
 
-def _is_one_document(places: Places) -> bool:
+def _is_one_document(places: TokenPositions) -> bool:
     """Returns whether each row is one clean document. It is false under tracing, which cannot branch on data."""
     is_alike = (places.document == places.document[:, :1]) & (places.copy == CLEAN)
     return not torch.compiler.is_compiling() and bool(is_alike.all())

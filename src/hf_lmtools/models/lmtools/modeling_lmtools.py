@@ -16,7 +16,7 @@ from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_val
 from .configuration_lmtools import LMToolsConfig
 from .generation_lmtools import BlockSampling
 from .heads import Head
-from .masks import Places, locate
+from .masks import TokenPositions, locate
 
 LossInputs = tuple[BaseModelOutputWithPast, Tensor, Tensor | None]
 """This holds the backbone's output, each position's target or -100, and the loss weights unless all are 1."""
@@ -32,10 +32,10 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
 
     def __init__(self, config: LMToolsConfig) -> None:
         config = config.for_objective(self.objective)
-        barred_id = None if self.objective == "causal" else config.required_mask_token_id()
+        suppressed_id = None if self.objective == "causal" else config.required_mask_token_id()
         super().__init__(config)
         self.model = LMToolsModel(config)
-        self.lm_head = Head(config, barred_id)
+        self.lm_head = Head(config, suppressed_id)
         # This tells Trainer whether to shift the labels when it counts them. By default it guesses from the class name.
         self.loss_type = "ForCausalLM" if self.objective == "causal" else "ForMaskedLM"
         self.post_init()
@@ -156,11 +156,11 @@ class LMToolsWithHead(LMToolsPreTrainedModel):
         places = self.model.locate(labels, attention_mask, position_ids, None)
         return self._targets(labels, places).roll(int(self.objective == "causal"), dims=1)
 
-    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+    def _targets(self, labels: Tensor, places: TokenPositions) -> Tensor:
         """Returns the token that each position may have to predict, or -100 if there is none."""
         return labels.where(places.is_real & (labels != self.config.required_mask_token_id()), IGNORE_INDEX)
 
-    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> LossInputs:
+    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: TokenPositions) -> LossInputs:
         """Runs the backbone for the loss. An objective that adds noise to the inputs does so here."""
         return self.model(**inputs), targets, None
 
@@ -194,7 +194,7 @@ class LMToolsForCausalLM(LMToolsWithHead, GenerationMixin):
 
     objective = "causal"
 
-    def _targets(self, labels: Tensor, places: Places) -> Tensor:
+    def _targets(self, labels: Tensor, places: TokenPositions) -> Tensor:
         continues = (places.document[:, 1:] == places.document[:, :-1]) & places.is_real[:, 1:]
         return F.pad(labels[:, 1:].where(continues, IGNORE_INDEX), (0, 1), value=IGNORE_INDEX)
 
@@ -215,7 +215,7 @@ class LMToolsForMaskedLM(LMToolsWithHead):
 
     objective = "masked"
 
-    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> LossInputs:
+    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: TokenPositions) -> LossInputs:
         is_target, ids = targets != IGNORE_INDEX, inputs["input_ids"]
         if ids is None or (is_target & (ids != targets)).any():
             return super()._run_for_loss(inputs, targets, places)
@@ -250,7 +250,7 @@ class LMToolsForBlockDiffusion(LMToolsWithHead, BlockSampling):
 
     objective = "block_diffusion"
 
-    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: Places) -> LossInputs:
+    def _run_for_loss(self, inputs: dict[str, Any], targets: Tensor, places: TokenPositions) -> LossInputs:
         is_target, name = targets != IGNORE_INDEX, "input_ids" if inputs["input_ids"] is not None else "inputs_embeds"
         if inputs["cache"] is not None or (inputs["attention_mask"] is not None and inputs["attention_mask"].ndim > 2):
             raise ValueError("The diffusion loss builds its own mask. Pass `labels` with no cache and no 4D mask.")
@@ -338,7 +338,7 @@ def masking_weights(is_target: Tensor, probability: float) -> Tensor:
     return _scatter_to_targets((draws < probability) / probability, is_target)
 
 
-def diffusion_weights(is_target: Tensor, places: Places, block_size: int | None) -> Tensor:
+def diffusion_weights(is_target: Tensor, places: TokenPositions, block_size: int | None) -> Tensor:
     """Masks `k` of each block's `n` targets, with `k` uniform in `1..n`, and gives them the loss weight `n / k`.
 
     The weighted loss is an unbiased estimate of the negative ELBO. Drawing a time `t` and weighting by `1 / t` has the

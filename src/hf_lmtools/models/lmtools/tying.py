@@ -145,7 +145,7 @@ def explain_prediction(
     finally:
         model.train(was_training)
     logits = model.lm_head(state).float()
-    best = logits.topk(min(top_k, len(logits) - (model.lm_head.barred_id is not None)))
+    best = logits.topk(min(top_k, len(logits) - (model.lm_head.suppressed_id is not None)))
     rows, state = model.lm_head.rows()[best.indices].float(), state.float()
     return PredictionReport(
         token_ids=best.indices.tolist(),

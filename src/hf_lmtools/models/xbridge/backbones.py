@@ -33,7 +33,7 @@ from ..common.loading import (
     weight_checksum,
     wraps_a_causal_lm,
 )
-from ..common.modules import execution_device, is_quantised, is_spread
+from ..common.modules import execution_device, is_dispatched, is_quantised
 from .translators import family_of
 
 type Backbone = str | Path | PreTrainedModel
@@ -261,6 +261,6 @@ def move_to_llm_device(bridge: PreTrainedModel) -> None:
             child.to(device)
     for flag in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # PEFT and Trainer read these on the outermost model.
         setattr(bridge, flag, getattr(bridge.llm, flag, False))
-    if is_spread(bridge.llm):
+    if is_dispatched(bridge.llm):
         home = device.index if device.type == "cuda" else str(device)  # Accelerate names a GPU by its index.
         bridge.hf_device_map = {"": home} | {f"llm.{name}": place for name, place in bridge.llm.hf_device_map.items()}

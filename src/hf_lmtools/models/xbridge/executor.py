@@ -35,7 +35,7 @@ class LLMInput(NamedTuple):
     mask: Tensor
 
 
-class Scored(NamedTuple):
+class ForwardResult(NamedTuple):
     """Holds the result of a teacher-forced pass. An executor may leave out `logits` and `hidden_states`."""
 
     summed_loss: Tensor | None
@@ -63,13 +63,13 @@ class XBridgeExecutor:
     def attach(self, llm: PreTrainedModel, translator: PreTrainedModel | None, llm_layer: int) -> None:
         """Lets a subclass inspect the backbones. The bridge calls this once, after it has loaded them."""
 
-    def run_llm(self, llm: Any, inputs: LLMInput, layer: int, wanted: Tensor, targets: Tensor | None) -> Scored:
+    def run_llm(self, llm: Any, inputs: LLMInput, layer: int, wanted: Tensor, targets: Tensor | None) -> ForwardResult:
         """Returns the hidden states of `layer` at the `wanted` positions, and the summed loss of any `targets`."""
         stock_inputs = {"inputs_embeds": inputs.embeds, "attention_mask": inputs.mask.long(), "use_cache": False}
         output = with_token_ids(llm, inputs)(**stock_inputs, output_hidden_states=True)
         logits, *hidden_states = (each.to(wanted.device)[wanted] for each in (output.logits, *output.hidden_states))
         loss = None if targets is None else F.cross_entropy(logits.float(), targets, reduction="sum")
-        return Scored(loss, hidden_states[layer], logits, tuple(hidden_states))
+        return ForwardResult(loss, hidden_states[layer], logits, tuple(hidden_states))
 
     def generate_with_llm(
         self, llm: Any, inputs: LLMInput, config: GenerationConfig, trace: DecodingTrace, **kwargs: Any
@@ -82,11 +82,15 @@ class XBridgeExecutor:
         """Returns an encoder's last hidden states."""
         return encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
-    def run_decoder(self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, labels: Tensor) -> Scored:
+    def run_decoder(
+        self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, labels: Tensor
+    ) -> ForwardResult:
         """Returns the summed loss of `labels`, which hold the next token for each of the decoder's `ids`."""
         inputs = {"encoder_outputs": (memory,), "attention_mask": memory_mask, "decoder_input_ids": ids}
         logits = translator(**inputs, use_cache=False).logits
-        return Scored(F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum"), logits=logits)
+        return ForwardResult(
+            F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum"), logits=logits
+        )
 
     def generate_with_decoder(
         self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, config: GenerationConfig, **kwargs: Any

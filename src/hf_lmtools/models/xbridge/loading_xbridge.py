@@ -14,7 +14,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from ..common.loading import check_revisions, fast_dtype, import_peft, weight_checksum
 from ..common.mixins import HUB_OPTIONS, Adaptable, HubReady
-from ..common.modules import execution_device, is_quantised, is_sharded, is_spread, with_module, with_modules
+from ..common.modules import execution_device, is_dispatched, is_quantised, is_sharded, with_module, with_modules
 from .backbones import (
     SUB_CONFIGS,
     Backbone,
@@ -62,7 +62,7 @@ class LLMLora(nn.ModuleList):
         for layer in self.layers.values():
             parts = nn.ModuleDict({name: child for name, child in layer.named_children() if name != "base_layer"})
             self.append(parts.float())
-            if is_spread(llm):  # Next to an offloaded weight, PEFT leaves its own weights on the meta device.
+            if is_dispatched(llm):  # Next to an offloaded weight, PEFT leaves its own weights on the meta device.
                 parts.to_empty(device=execution_device(layer.base_layer))
                 for child in (each for each in parts.modules() if isinstance(each, nn.Linear)):
                     child.reset_parameters()
@@ -406,7 +406,7 @@ class XBridgePreTrainedModel(HubReady, Adaptable):
             record.embedding_checksum = embedding_checksum_of(getattr(self, role))
         expected = getattr(self.config, SUB_CONFIGS[role])
         backbone, record = restore_backbone(role, record, expected, source, check_weights, **options)
-        is_placed = ("device_map" in options and backbone is not source) or is_spread(backbone)
+        is_placed = ("device_map" in options and backbone is not source) or is_dispatched(backbone)
         setattr(self, role, backbone if is_placed or is_quantised(backbone) else backbone.to(device))
         self.config.backbones[role] = dataclasses.asdict(record)
 

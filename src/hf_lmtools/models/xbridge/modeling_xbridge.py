@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput
 from ..common.loading import autocast_to
 from ..common.padding import IGNORE_INDEX, length_mask, pad_right, split_numbered, unflatten
 from .configuration_xbridge import XBridgeConfig, check_stage
-from .executor import LLMInput, Scored, TokenType, XBridgeExecutor
+from .executor import ForwardResult, LLMInput, TokenType, XBridgeExecutor
 from .generation_xbridge import Prompt, XBridgeGenerationMixin, default_generation_config
 from .loading_xbridge import XBridgePreTrainedModel
 from .translators import Translator, with_cross_attention
@@ -333,7 +333,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
             with self.autocast():
                 memory = unflatten(self.map_states(llm_states, ids), mask)
                 decoded: Any = decoder.score(memory, mask, *marker, target_ids, scores_marker)
-            english = decoder.own_memory(english_ids, english_attention_mask, *marker)
+            english = decoder.encoder_memory(english_ids, english_attention_mask, *marker)
             fields["decoder_loss"] = decoded.summed_loss / (target_tokens + segments * scores_marker)
             costs = transport_cost(english, english_attention_mask.bool(), memory, mask)
             fields["transport_loss"] = costs.sum() / segments
@@ -379,7 +379,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
 
     def run_llm(
         self, prompt: Prompt, answer_ids: Tensor, answer_mask: Tensor, executor: XBridgeExecutor, score: bool = False
-    ) -> Scored:
+    ) -> ForwardResult:
         """Teacher-forces the LLM, and returns the hidden states that predict the answers and any summed loss."""
         # An answer's last token is predicted, but is never an input.
         answer = answer_ids[:, :-1], answer_mask[:, 1:], torch.zeros_like(answer_ids[:, 1:])

@@ -394,11 +394,11 @@ class XBridgeProcessor(HubReady, ProcessorMixin):
 
     def layout(self, text: str, language: str, reader: str) -> Layout:
         """Splits a text into segments that fit the `reader`, which is `"encoder"`, `"translator"` or `"llm"`."""
-        lacking, vocabulary = set(), self.llm_vocabulary
+        unknown_characters, vocabulary = set(), self.llm_vocabulary
         if reader != "llm":
             vocabulary = self.encoder_vocabulary if reader == "encoder" else self.translator_vocabulary
             normalised = "" if text.isascii() and "&" not in text else normalise(html.unescape(text))
-            lacking = vocabulary.lacking(text + normalised)
+            unknown_characters = vocabulary.unknown_characters(text + normalised)
         limit = min(MAX_SEGMENT_TOKENS, self.limits[reader] * 3 // 4)  # A translation may be longer than its source.
 
         def is_too_long(sentence: str) -> bool:
@@ -406,7 +406,7 @@ class XBridgeProcessor(HubReady, ProcessorMixin):
             size = len(sentence.encode(errors="replace"))
             return size > limit and (size > 32 * limit or len(vocabulary.encode([sentence])[0]) > limit)
 
-        return Layout.of(text, as_tag(language), is_too_long, lacking)
+        return Layout.of(text, as_tag(language), is_too_long, unknown_characters)
 
     def target_languages(self, languages: Sequence[Sequence[str]]) -> dict[str, torch.Tensor]:
         """Returns a batch's `tgt_lang_ids` and `tgt_lang_mask`. Every text must have the same number of languages."""

@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, St
 
 from ..common.modules import with_modules
 from ..common.padding import IGNORE_INDEX
-from .executor import Scored, XBridgeExecutor
+from .executor import ForwardResult, XBridgeExecutor
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Translator:
         return self.executor.run_encoder(self.model.get_encoder(), input_ids, attention_mask)
 
     @torch.no_grad()
-    def own_memory(self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor) -> Tensor:
+    def encoder_memory(
+        self, input_ids: Tensor, attention_mask: Tensor, marker_ids: Tensor, marker_mask: Tensor
+    ) -> Tensor:
         """Returns the memory that the translator's own encoder makes of a text. T5's depends on the target language."""
         states = self.encode(*self._encoder_inputs(input_ids, attention_mask, marker_ids, marker_mask))
         return states[:, -input_ids.shape[1] :]
@@ -86,7 +88,7 @@ class Translator:
         marker_mask: Tensor,
         target_ids: Tensor,
         scores_marker: bool = False,
-    ) -> Scored:
+    ) -> ForwardResult:
         """Returns the summed loss of `target_ids`. The marker is given, so it counts only with `scores_marker`."""
         memory, memory_mask, start_ids = self._condition(memory, memory_mask, marker_ids, marker_mask)
         ids, start = torch.cat([start_ids, target_ids], dim=1), 1 if scores_marker else start_ids.shape[1]
@@ -163,7 +165,7 @@ class RowLimit(StoppingCriteria):
             self.lengths = self.lengths.clamp(max=positions)
 
     @classmethod
-    def most_tokens(cls, text: str) -> int:
+    def max_tokens(cls, text: str) -> int:
         """Estimates the most tokens of a text and its translation together, counting each character as a token."""
         return (1 + cls.RATIO) * len(text) + cls.SLACK
 

@@ -101,19 +101,19 @@ class EncoderVocabulary(Vocabulary):
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
         _correct_unknown_id(tokenizer)
-        self._is_lacking: dict[str, bool] = {}
+        self._is_unknown: dict[str, bool] = {}
 
     @cached_property
     def _straighten(self) -> dict[int, str]:
-        return {ord(quote): STRAIGHT_QUOTES[quote] for quote in self.lacking("".join(STRAIGHT_QUOTES))}
+        return {ord(quote): STRAIGHT_QUOTES[quote] for quote in self.unknown_characters("".join(STRAIGHT_QUOTES))}
 
-    def lacking(self, text: str) -> set[str]:
+    def unknown_characters(self, text: str) -> set[str]:
         """Returns the characters of `text` that would become `<unk>`."""
         characters = {character for character in set(text) if not character.isspace()}
-        if new := [character for character in characters if character not in self._is_lacking]:
+        if new := [character for character in characters if character not in self._is_unknown]:
             for character, ids in zip(new, super().encode(new), strict=True):
-                self._is_lacking[character] = self.tokenizer.unk_token_id in ids
-        return {character for character in characters if self._is_lacking[character]}
+                self._is_unknown[character] = self.tokenizer.unk_token_id in ids
+        return {character for character in characters if self._is_unknown[character]}
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return super().encode([text.translate(self._straighten) for text in texts])

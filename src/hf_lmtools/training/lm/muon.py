@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for the layers' matrices and AdamW for the rest, as one optimiser."""
+"""Combines Muon (Jordan et al., 2024) for the layers' matrices with AdamW for the rest, in one optimiser."""
 
 from collections import defaultdict
 from typing import Any
@@ -16,9 +16,17 @@ ADAMW_UPDATE_RMS = 0.2
 
 
 class MuonAdamW(torch.optim.AdamW):
-    """Unlike `torch.optim.Muon`, takes the whole model, and orthogonalises all matrices of one shape in one batch.
+    """Trains the layers' projection matrices with Muon, and all other weights with AdamW.
 
-    Gains get no weight decay.
+    Unlike `torch.optim.Muon`, it takes the whole model, and it orthogonalises all matrices of one shape in one batch.
+
+    Args:
+        model: the model to train. Muon takes each weight whose name ends in `_proj.weight`.
+        lr: the learning rate of both optimisers.
+        weight_decay: the decoupled weight decay. The norms' gains get none.
+        betas: AdamW's two decay rates.
+        eps: AdamW's epsilon.
+        momentum: Muon's Nesterov momentum.
     """
 
     def __init__(
@@ -58,7 +66,7 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
         for matrix in matrices:
-            if not self.state[matrix]:  # AdamW looks for a "step" when it loads a state
+            if not self.state[matrix]:  # AdamW looks for a "step" when it loads a state.
                 self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
         beta = group["muon_momentum"]
         momenta = torch.stack([self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - beta) for matrix in matrices])
@@ -75,7 +83,7 @@ class MuonAdamW(torch.optim.AdamW):
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Brings the singular values of each of `(batch, rows, columns)` near 1, and keeps its singular vectors."""
-    is_tall = matrices.shape[1] > matrices.shape[2]  # transposing it instead would make every copy below slow
+    is_tall = matrices.shape[1] > matrices.shape[2]  # Transposing it instead would make every copy below slow.
     linear, cubic, quintic = NEWTON_SCHULZ_COEFFICIENTS
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for _ in range(NEWTON_SCHULZ_STEPS):

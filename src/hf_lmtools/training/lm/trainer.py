@@ -1,4 +1,4 @@
-"""A Trainer with the small family's fast defaults."""
+"""Trains a small model with fast defaults: Muon, compiled layers and no waiting for the GPU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,23 +22,23 @@ from .validation import same_noise
 
 @dataclass
 class LMTrainingArguments(TrainingArguments):
-    """`TrainingArguments` with defaults for training a small model from scratch."""
+    """Extends `TrainingArguments`, with defaults that suit training a small model from scratch."""
 
     muon: bool = option(True, "Trains the layers' matrices with Muon. If false, `optim` trains everything.")
-    compile_layers: bool | None = option(None, "By default, when the run is long enough to earn it back.")
-    bf16: bool | None = option(None, "Mixed precision. By default, where the hardware has instructions for it.")
-    learning_rate: float = option(6e-3, "The peak rate, of Muon and AdamW alike.")
-    weight_decay: float = option(0.1, "Of all weights but the norms' gains.")
+    compile_layers: bool | None = option(None, "Compiles the layers. By default, a long enough run does.")
+    bf16: bool | None = option(None, "Uses mixed precision. By default it is on where the hardware supports bf16.")
+    learning_rate: float = option(6e-3, "The peak learning rate of both Muon and AdamW.")
+    weight_decay: float = option(0.1, "The weight decay of all weights but the norms' gains.")
     adam_beta2: float = option(0.95, "AdamW's second decay rate.")
-    warmup_steps: float = option(0.02, "Steps, or below 1 a share of the run.")
-    logging_nan_inf_filter: bool = option(False, "Checking each loss waits for the GPU, and hides a divergence.")
-    ddp_find_unused_parameters: bool | None = option(False, "Every weight is used in every step.")
+    warmup_steps: float = option(0.02, "The warm-up's length in steps or, if below 1, as a share of the run.")
+    logging_nan_inf_filter: bool = option(False, "Is off, since it waits for the GPU and hides a divergence.")
+    ddp_find_unused_parameters: bool | None = option(False, "Is off, since every step uses every weight.")
 
     def __post_init__(self) -> None:
         if self.bf16 is None:
             device = torch.device("cpu") if self.use_cpu else None
             self.bf16 = not self.fp16 and fast_dtype(device) == torch.bfloat16
-            self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()  # or bf16 is refused
+            self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()  # Else bf16 is refused.
         # Copying a batch must not wait for the GPU, or the next step's kernels cannot be queued during this one.
         self.accelerator_config: Any = self.accelerator_config or {"non_blocking": True}
         super().__post_init__()
@@ -47,14 +47,23 @@ class LMTrainingArguments(TrainingArguments):
 
 
 class LMTrainer(BaseTrainer):
-    """Adds Muon, compiles from the first step where the run pays for it, and evaluates on the same noise each time."""
+    """Trains a small model with Muon, and compiles its layers from the first step if the run is long enough.
+
+    A masked or diffusion model is evaluated on the same noise each time, so that its losses can be compared.
+
+    Args:
+        model: the model to train.
+        args: `LMTrainingArguments`, or plain `TrainingArguments`.
+        rest: the other positional arguments of `Trainer`.
+        kwargs: its keyword arguments, such as `train_dataset`.
+    """
 
     def __init__(self, model: Any = None, args: TrainingArguments | None = None, *rest: Any, **kwargs: Any) -> None:
         args = args or LMTrainingArguments()
         # Plain TrainingArguments work too, with the class's defaults for the rest.
         self.options = args if isinstance(args, LMTrainingArguments) else LMTrainingArguments
         super().__init__(model, args, *rest, **kwargs)
-        torch.manual_seed(args.seed + args.process_index)  # or all processes would draw the same noise
+        torch.manual_seed(args.seed + args.process_index)  # Otherwise all processes would draw the same noise.
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.options.muon:  # type: ignore[has-type]
@@ -70,7 +79,7 @@ class LMTrainer(BaseTrainer):
         return super().get_train_dataloader()
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        """Takes the labels that are no target out of the batches, so that they add up to exactly one large batch."""
+        """Masks the labels that the loss ignores, so that accumulated batches count as exactly one large batch."""
         return super().get_batch_samples(map(self._with_scored_labels, epoch_iterator), num_batches, device)
 
     def _with_scored_labels(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -87,12 +96,16 @@ class LMTrainer(BaseTrainer):
                 backbone.compiling.enabled = self.options.compile_layers
             batches = self.state.max_steps * self.args.gradient_accumulation_steps
             flops = batches * backbone.training_flops(_tokens(inputs))
-            # The most so far, or batches of several lengths would turn it on and off.
+            # The largest estimate counts, or batches of varying length would turn compiling on and off.
             backbone.compiling.expected_flops = max(flops, backbone.compiling.expected_flops or 0)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def trained_model(self) -> Any:
-        """The model without Accelerate's wrappers. Under FSDP it is a whole copy, and every process must call this."""
+        """Unwraps the model from Accelerate. Under FSDP, every process must call this.
+
+        Returns:
+            The trained model, which under FSDP is an unsharded copy.
+        """
         model = self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         if not self.is_fsdp_enabled:
             return model

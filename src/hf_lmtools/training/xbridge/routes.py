@@ -83,7 +83,7 @@ def choose_routes(
 
 def _best(scores: dict[str, Score]) -> str:
     baseline = max((route for route in scores if route != MAPPINGS), key=lambda route: scores[route].value)
-    mappings_win = MAPPINGS in scores and scores[MAPPINGS].share_ahead_of(scores[baseline]) >= CONFIDENCE
+    mappings_win = MAPPINGS in scores and scores[MAPPINGS].win_rate_against(scores[baseline]) >= CONFIDENCE
     return MAPPINGS if mappings_win else baseline
 
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ...models.common.modules import is_quantised, is_sharded, is_spread
+from ...models.common.modules import is_dispatched, is_quantised, is_sharded
 from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration
 
 
@@ -18,7 +18,7 @@ def shard_llm(bridge: XBridgeForConditionalGeneration, device: torch.device) -> 
     llm = bridge.llm
     if is_sharded(llm):
         return
-    if is_quantised(llm) or is_spread(llm) or bridge.has_adapter or bridge.holds_weights_of("llm"):
+    if is_quantised(llm) or is_dispatched(llm) or bridge.has_adapter or bridge.holds_weights_of("llm"):
         raise ValueError(
             "`shard_llm` needs an unmodified, frozen LLM: not quantised, spread by a `device_map`, bundled, changed or "
             "wrapped by `get_peft_model`. Leave the option out, or load the LLM by its name alone."

@@ -84,7 +84,7 @@ def warm_start_decoder(
         english = [row["english"].strip() for row in rows[start : start + SENTENCES_PER_BATCH]]
         ids, mask = on_device(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
         markers = (on_device(model, vocabulary.padded_markers([language] * len(english))) for language in languages)
-        states = torch.stack([translator.own_memory(ids, mask, *marker) for marker in markers]).mean(0)
+        states = torch.stack([translator.encoder_memory(ids, mask, *marker) for marker in markers]).mean(0)
         pooled = F.pad(pool_onto_llm_tokens(english, states, vocabulary, processor.llm_vocabulary), (0, 0, 0, 1))
         answers = [[*answer, processor.end_id] for answer in processor.llm_vocabulary.encode(english)]
         llm_ids, llm_mask = on_device(model, pad_ids(answers, 0))
