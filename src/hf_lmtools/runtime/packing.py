@@ -1,4 +1,4 @@
-"""Runs stock Transformers models on packed rows: laid end to end, with no padding and their shared start only once."""
+"""Runs stock Transformers models on packed rows: laid end to end, with no padding and their shared prefix only once."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -56,12 +56,12 @@ class Packing:
     starts: Tensor
     """Where each row's own tokens start among the packed ones, and then their number."""
     keys: Tensor | None
-    """The packed tokens of each whole row, row after row, if rows share their start."""
+    """The packed tokens of each whole row, row after row, if rows share a prefix."""
     key_starts: Tensor
 
     @classmethod
     def of(cls, mask: Tensor, is_causal: bool, shared: int = 0) -> "Packing":
-        """Causal rows must be padded on the right. The first `shared` tokens are the same in all, and kept once."""
+        """Packs a mask's rows, and keeps their first `shared` tokens once. Causal rows must be padded on the right."""
         distinct = mask.clone()
         distinct[1:, :shared] = False
         to_grid = (distinct.flatten().cumsum(0) - 1).clamp(min=0).view_as(distinct)
@@ -70,15 +70,21 @@ class Packing:
         keys = to_grid[mask] if shared else None
         return cls(distinct.flatten().nonzero()[:, 0], to_grid, mask, is_causal, starts, keys, key_starts)
 
+    def padded_to(self, rows: int, longest: int, tokens: int) -> "Packing":
+        """Returns a packing of exactly this size. Its extra rows follow the real ones, and share the extra tokens."""
+        real = nn.functional.pad(self.mask, (0, longest - self.mask.shape[1]))
+        by_column = torch.arange(longest * (rows - len(real)), device=real.device).view(longest, -1).T
+        return Packing.of(torch.cat([real, by_column < tokens - len(self.to_packed)]), self.is_causal)
+
     def pack(self, grid: Tensor) -> Tensor:
-        # Not a view of the result: a compiled layer would need a second graph for it.
+        # The batch dimension comes first, since a compiled layer would need a second graph for a view.
         return grid.flatten(0, 1)[None].index_select(1, self.to_packed)
 
     def unpack(self, packed: Tensor) -> Tensor:
         return packed[0].index_select(0, self.to_grid.flatten()).unflatten(0, self.to_grid.shape)
 
     def whole_rows(self, tokens: Tensor) -> Tensor:
-        """Packed `(tokens, ...)`, with the shared start put before each row again."""
+        """Returns packed `(tokens, ...)` with the shared prefix repeated before each row."""
         return tokens if self.keys is None else tokens.index_select(0, self.keys)
 
     def model_inputs(self, embeds: Tensor) -> dict[str, Any]:
@@ -169,12 +175,12 @@ def _has_flash_kernel(query: Tensor, value: Tensor) -> bool:
 def _ragged_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, scaling: float | None
 ) -> Tensor:
-    """On the packed rows as they are. A causal mask ends at a row's last key, so a shared start may lead."""
+    """Attends without padding. The causal mask is aligned to a row's last key, so the shared prefix can come first."""
     query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
     inputs = (query, keys.whole_rows(key), keys.whole_rows(value), queries.starts, keys.key_starts)
     if key.is_cpu:
         return row_attention(*inputs, keys.is_causal, scaling or query.shape[-1] ** -0.5)[None]
-    # The kernel under `varlen_attn`, whose arguments for heads that share keys differ between torch versions.
+    # This is the kernel under `varlen_attn`, whose arguments for grouped-query attention differ between torch versions.
     attention, longest = torch.ops.aten._flash_attention_forward, (queries.mask.shape[1], keys.mask.shape[1])
     return attention(*inputs, *longest, 0.0, keys.is_causal, False, scale=scaling)[0][None]
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationConfig, PreTrainedModel
 
-from ..models.common.modules import body_of, is_on_one_device, is_spread, name_of, with_module
+from ..models.common.modules import body_of, is_dispatched, is_on_one_device, name_of, with_module
 from ..models.common.padding import IGNORE_INDEX, pad_right
 from ..models.xbridge.executor import (
     DecodingTrace,
+    ForwardResult,
     LLMInput,
-    Scored,
     XBridgeExecutor,
     has_per_layer_inputs,
     with_token_ids,
@@ -29,6 +29,7 @@ from .fallback import works
 from .heads import has_separable_head, head_of, head_parameters
 from .onednn import with_blocked_weights
 from .packing import PACKED_ATTENTION, Packing, can_pack, enable_packing, shared_length, unread_mask, with_stack
+from .stack_graphs import Rows, replay_stack
 from .xbridge_decoding import LLMDecoding, StackDecoding, TranslatorDecoding
 
 PACKABLE_TRANSLATORS = ("m2m_100", "mbart")
@@ -56,11 +57,11 @@ class FastXBridgeExecutor(XBridgeExecutor):
             name_of(body if llm_layer == -1 else layers[llm_layer], llm),
         )
         self.compiling, self.flops_per_token = Compiling(), 2.0 * llm.num_parameters(exclude_embeddings=True)
-        # A spread LLM's hooks move only the stock inputs, and bring back only the whole model's output.
-        self.head_is_separable = not is_spread(llm) and has_separable_head(
+        # A dispatched LLM's hooks move only the stock inputs, and bring back only the whole model's output.
+        self.head_is_separable = not is_dispatched(llm) and has_separable_head(
             llm, torch.arange(3, 7, device=llm.device)[None]
         )
-        if not (is_spread(llm) or has_per_layer_inputs(llm)):
+        if not (is_dispatched(llm) or has_per_layer_inputs(llm)):
             enable_packing(llm)
         if (
             translator is not None
@@ -75,7 +76,7 @@ class FastXBridgeExecutor(XBridgeExecutor):
         return int(mask.sum()) - shared * (len(ids) - 1)
 
     @attention_for_any_shape()
-    def run_llm(self, llm: Any, inputs: LLMInput, layer: int, wanted: Tensor, targets: Tensor | None) -> Scored:
+    def run_llm(self, llm: Any, inputs: LLMInput, layer: int, wanted: Tensor, targets: Tensor | None) -> ForwardResult:
         """Without targets, the layers after the chosen one and the head do not run."""
         compile = False
         if can_pack(llm, inputs.mask.shape[1]):
@@ -100,12 +101,12 @@ class FastXBridgeExecutor(XBridgeExecutor):
         with self._tap(view, keep), suppress(_StatesReached):
             output = select((body_of(view) if self.head_is_separable else view)(**arguments, use_cache=False)[0])
         if targets is None:
-            return Scored(None, kept[0])
+            return ForwardResult(None, kept[0])
         if self.head_is_separable:
-            return Scored(
+            return ForwardResult(
                 chunked_cross_entropy(head_of(llm), output, targets, head_parameters(llm), compile=compile), kept[0]
             )
-        return Scored(chunked_cross_entropy(nn.Identity(), output, targets), kept[0])
+        return ForwardResult(chunked_cross_entropy(nn.Identity(), output, targets), kept[0])
 
     @attention_for_any_shape()
     def generate_with_llm(
@@ -142,7 +143,9 @@ class FastXBridgeExecutor(XBridgeExecutor):
         return (packed if _packs(encoder) and _packing_works(encoder, *checks) else plain)(input_ids, attention_mask)
 
     @attention_for_any_shape()
-    def run_decoder(self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, labels: Tensor) -> Scored:
+    def run_decoder(
+        self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, labels: Tensor
+    ) -> ForwardResult:
         decoder, compile = translator.get_decoder(), self.compiling.is_on(ids.device)
 
         def states(ids: Tensor, memory: Tensor, memory_mask: Tensor, labels: Tensor) -> Tensor:
@@ -153,8 +156,7 @@ class FastXBridgeExecutor(XBridgeExecutor):
                 return decoder(input_ids=ids, **inputs, use_cache=False).last_hidden_state[is_labelled]
             packing = Packing.of(is_labelled.flip(1).cumsum(1).flip(1) > 0, is_causal=True)
             keys = Packing.of(memory_mask.bool(), is_causal=False)
-            inputs = {"encoder_hidden_states": keys.pack(memory), "memory_packing": keys}
-            return self._run_packed(decoder, ids, packing, compile, **inputs, use_cache=False)[is_labelled]
+            return self._run_packed(decoder, ids, packing, compile, Rows(keys.pack(memory), keys))[is_labelled]
 
         plain, head = partial(super().run_decoder, translator), head_of(translator)
         sample = [each[:PROBE_ROWS] for each in (ids, memory, memory_mask, labels)]
@@ -162,7 +164,7 @@ class FastXBridgeExecutor(XBridgeExecutor):
         if not _packing_works(translator, *checks):
             return plain(ids, memory, memory_mask, labels)
         hidden, targets = states(ids, memory, memory_mask, labels), labels[labels != IGNORE_INDEX]
-        return Scored(chunked_cross_entropy(head, hidden, targets, head_parameters(translator), compile=compile))
+        return ForwardResult(chunked_cross_entropy(head, hidden, targets, head_parameters(translator), compile=compile))
 
     @attention_for_any_shape()
     def generate_with_decoder(
@@ -190,18 +192,25 @@ class FastXBridgeExecutor(XBridgeExecutor):
         views = [fast_layer(layer, compile, True, index, self.offloads) for index, layer in enumerate(layers)]
         return llm if views == layers else with_module(llm, self.layers_name, nn.ModuleList(views))
 
-    def _run_packed(self, stack: Any, ids: Tensor, packing: Packing, compile: bool, **inputs: Any) -> Tensor:
+    def _run_packed(self, stack: Any, ids: Tensor, packing: Packing, compile: bool, *memory: Rows) -> Tensor:
         """Runs the layers of a translator's encoder or decoder without their padding, and the rest of it as it is."""
 
-        def run_layers(hidden: Tensor) -> Tensor:
-            hidden = packing.pack(hidden)
-            if compile and inputs and torch.is_grad_enabled():
-                hidden.requires_grad_()  # Later layers' inputs do too, and one graph should serve them all.
+        def run_layers(compile: bool, own: Rows, memory: Rows | None = None) -> Tensor:
+            hidden, inputs = own.states, dict[str, Any](packing=own.packing)
+            if memory is not None:
+                inputs |= {"encoder_hidden_states": memory.states, "memory_packing": memory.packing, "use_cache": False}
+                if compile and torch.is_grad_enabled():
+                    hidden.requires_grad_()  # Later layers' inputs do too, and one graph should serve them all.
             for layer in stack.layers:
-                hidden = fast_layer(layer, compile, offload=self.offloads)(hidden, None, packing=packing, **inputs)
-            return packing.unpack(hidden)
+                hidden = fast_layer(layer, compile, offload=self.offloads)(hidden, None, **inputs)
+            return hidden
 
-        view = with_stack(stack, "layers", run_layers)
+        def run(hidden: Tensor) -> Tensor:
+            inputs = Rows(packing.pack(hidden), packing), *memory
+            fast, plain = partial(run_layers, compile), partial(run_layers, False)
+            return packing.unpack(replay_stack(stack.layers, fast, plain, inputs) if compile else plain(*inputs))
+
+        view = with_stack(stack, "layers", run)
         return view(input_ids=ids, attention_mask=unread_mask(ids), use_cache=False).last_hidden_state
 
 
