@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_manuals_python_examples_run(backbones, tmp_path, monkeypatch):
-    pages = [f"docs/{name}.md" for name in ("training", "xbridge", "models", "likelihood")]
+    pages = [f"docs/{name}.md" for name in ("training", "xbridge", "text", "models", "likelihood")]
     pages = "".join(
         (ROOT / page).read_text() for page in (*pages, "README.md", "src/hf_lmtools/metrics/tube/README.md")
     )
