@@ -21,8 +21,7 @@ from lm_eval.api.instance import Instance  # noqa: E402
 from lm_eval.api.registry import get_model  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
 
-from hf_lmtools.harness.bridge import XBridgeLM  # noqa: E402
-from hf_lmtools.harness.tube import TubeLM  # noqa: E402
+from hf_lmtools.harness import TubeLM, XBridgeLM  # noqa: E402
 
 SDAR, DREAM = str(FIXTURES / "sdar"), str(FIXTURES / "dream")
 QUESTIONS = [

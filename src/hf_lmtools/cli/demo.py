@@ -7,9 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..models.xbridge.backbones import SUB_CONFIGS
 from ..pipelines.loading import open_bridge
-from .bridges import PIPELINE_FLAGS, add_generation_arguments, generation_options
 from .flags import refuse_unused
-from .loading import add_backbone_arguments, add_loading_arguments, chosen_device, load_bridge, load_scorer
+from .loading import PIPELINE_FLAGS, add_bridge_arguments, chosen_device, generation_options, load_bridge, load_scorer
 
 BRIDGE_FLAGS = (*SUB_CONFIGS, *PIPELINE_FLAGS, "check_weights", "generation", "decoder")
 
@@ -20,9 +19,7 @@ def parser() -> ArgumentParser:
     parser.add_argument("--lm", type=str | None, help="Score with this causal or diffusion LM, not the bridge's LLM.")
     parser.add_argument("--host", default="127.0.0.1", help="Listen here. Anyone who can reach it can use the models.")
     parser.add_argument("--port", type=int | None, help="Listen on this port instead of the first free one from 7860.")
-    add_backbone_arguments(parser)
-    add_loading_arguments(parser)
-    add_generation_arguments(parser)
+    add_bridge_arguments(parser)
     return parser
 
 

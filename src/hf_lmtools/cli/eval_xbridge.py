@@ -9,8 +9,7 @@ from ..evaluation.report import plot_results, results_table
 from ..evaluation.suites import BENCHMARKS
 from ..evaluation.systems import SYSTEMS, evaluate_bridge, read_suites
 from ..pipelines.loading import open_bridge
-from .bridges import add_generation_arguments, generation_options
-from .loading import add_backbone_arguments, add_loading_arguments, load_bridge
+from .loading import add_bridge_arguments, generation_options, load_bridge
 from .outputs import check_plot, drawing
 
 
@@ -26,9 +25,7 @@ def parser() -> ArgumentParser:
         "--systems", nargs="+", type=str, default=list(SYSTEMS), help="Score these routes. `bridge` is its own choice."
     )
     parser.add_argument("--max_rows", type=int | None, help="Score only this many rows per language.")
-    add_backbone_arguments(parser)
-    add_loading_arguments(parser)
-    add_generation_arguments(parser)
+    add_bridge_arguments(parser)
     parser.add_argument("--plot", type=str | None, help="Plot the main score in this PNG, SVG or PDF file.")
     parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
     parser.add_argument("--outputs", action="store_true", help="Print JSON that also includes every answer.")

@@ -1,15 +1,19 @@
-"""Parses a command line so that every flag either takes effect or is rejected."""
+"""Parses a command line and its recipe, so that every flag either takes effect or is rejected."""
 
 from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import ActionConfigFile, ArgumentParser, Namespace
 
 from ..models.xbridge.backbones import SUB_CONFIGS
 
 # A recipe's flag may be repeated, and the last one wins. These may not, since a user would expect them to accumulate.
 UNREPEATABLE = ("data", "validation_data", "task_data", "languages", "unseen_languages", "model", *SUB_CONFIGS)
 BOOLEANS, BOOLEAN_LIKE = {"true": True, "false": False}, ("yes", "no", "on", "off", "0", "1")
+SHIPPED_RECIPES = Path(__file__).parents[1] / "configs"
+COMMAND_FLAGS = ("config", "json", "debug", "typed")
 
 
 def parse(parser: ArgumentParser, words: Sequence[str]) -> Namespace:
@@ -66,3 +70,22 @@ def refuse_unused(args: Namespace, reasons: Mapping[str, object]) -> None:
     for name in args.get("typed", ()):
         if reason := reasons.get(name, reasons.get(name.partition(".")[0])):
             raise ArgumentError(None, f"--{name} would have no effect: {reason}. Leave it out.")
+
+
+def recipe_options(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in args.as_dict().items() if name not in COMMAND_FLAGS}
+
+
+def add_config_argument(parser: ArgumentParser, kind: str) -> None:
+    """Adds `--config`, which takes a YAML file or the name of a recipe that ships with the package."""
+    recipes = {path.stem: path for path in sorted((SHIPPED_RECIPES / kind).glob("*.yaml"))}
+    # The docs name recipes by these paths, and their commands should also work outside a checkout.
+    by_path = {f"configs/{kind}/{path.name}": path for path in recipes.values()}
+
+    class Config(ActionConfigFile):
+        def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+            if not Path(value).is_file() and (value := (recipes | by_path).get(name := value)) is None:
+                raise ValueError(f"There is no file {name}. Pass a YAML file, or one of {', '.join(recipes)}.")
+            super().__call__(parser, namespace, str(value), option_string)
+
+    parser.add_argument("--config", action=Config, help=f"Read a YAML recipe, or one of: {', '.join(recipes)}.")

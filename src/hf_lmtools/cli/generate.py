@@ -16,9 +16,8 @@ from ..pipelines.loading import open_bridge
 from ..pipelines.requests import make_requests
 from ..pipelines.routing import Router
 from .answer_formats import JSON_LINES, TEXT, Record, as_records, as_text, format_for, record_of
-from .bridges import add_generation_arguments, generation_options
 from .flags import refuse_unused
-from .loading import add_backbone_arguments, add_loading_arguments, load_bridge
+from .loading import add_bridge_arguments, generation_options, load_bridge
 from .outputs import as_json, check_output_file, write_output_file
 
 logger = logging.getLogger(__name__)
@@ -57,9 +56,7 @@ def parser() -> ArgumentParser:
     parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
     parser.add_argument("--task", help="Choose translate or answer. The default is the bridge's last trained task.")
     parser.add_argument("--route", help="Force mappings, cascade or direct, or one per side as in cascade/mappings.")
-    add_backbone_arguments(parser)
-    add_loading_arguments(parser)
-    add_generation_arguments(parser)
+    add_bridge_arguments(parser)
     parser.add_argument("--stream", action="store_true", help="Print each segment as soon as it is generated.")
     parser.add_argument("--json", action="store_true", help="Print each answer as JSON, with its English and route.")
     return parser

@@ -1,4 +1,4 @@
-"""The flags that choose a model's revision, dtype, device and backbones, and the functions that load it."""
+"""The flags that say how a model is loaded and how a bridge generates, and the functions that apply them."""
 
 import importlib.util
 from typing import Any
@@ -16,6 +16,7 @@ from ..models.xbridge.processing_xbridge import XBridgeProcessor
 from ..pipelines.xbridge import XBridgePipeline
 
 AUTO_DEVICE_MAP = "auto"
+PIPELINE_FLAGS = ("system_prompt", "max_new_tokens", "num_beams", "repair", "glossary", "batch_size")
 
 
 def add_loading_arguments(parser: ArgumentParser) -> None:
@@ -25,12 +26,30 @@ def add_loading_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--quantization", choices=["4bit", "8bit"], help="Quantise the LLM with bitsandbytes.")
 
 
-def add_backbone_arguments(parser: ArgumentParser) -> None:
+def add_bridge_arguments(parser: ArgumentParser) -> None:
+    """Adds the flags that `generate`, `eval xbridge` and `demo` share."""
     for role in SUB_CONFIGS:
         parser.add_argument(
             f"--{role}", help=f"Load the bridge's {role} from this model id or folder, if it has moved."
         )
     parser.add_argument("--check_weights", type=bool, default=True, help="Reject backbones whose weights have changed.")
+    add_loading_arguments(parser)
+    parser.add_argument("--system_prompt", help="Add this system prompt to every request. English works best.")
+    parser.add_argument("--max_new_tokens", type=int | None, help="Limit the LLM's answer to this many tokens.")
+    parser.add_argument("--num_beams", type=int | None, help="Run the LLM with this many beams.")
+    parser.add_argument("--generation", type=dict[str, Any], default={}, help="Set other `generate` options (LLM).")
+    parser.add_argument("--decoder", type=dict[str, Any], default={}, help="Set `generate` options (translator).")
+    parser.add_argument("--repair", type=bool, default=True, help="Check and repair numbers, code, URLs and markup.")
+    parser.add_argument("--glossary", help="Read terms to keep, or to translate in a fixed way, from JSON or YAML.")
+    parser.add_argument("--batch_size", type=int | None, help="Fix the number of texts or segments per batch.")
+
+
+def generation_options(args: Namespace) -> dict[str, Any]:
+    """Converts the flags into the pipeline's keyword arguments."""
+    if twice := [name for name in PIPELINE_FLAGS if name in args.generation and name in args.get("typed", ())]:
+        raise ValueError(f"--{twice[0]} is also set in --generation. Pass it once.")
+    options = {name: args[name] for name in PIPELINE_FLAGS if args[name] is not None}
+    return options | args.generation | {"decoder_kwargs": args.decoder}
 
 
 def chosen_device(args: Namespace) -> torch.device:

@@ -7,8 +7,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.lm.recipe import LMRecipe
 from ..training.lm.run import train_lm
-from .flags import refuse_unused
-from .recipes import add_config_argument, recipe_options
+from .flags import add_config_argument, recipe_options, refuse_unused
 
 PERPLEXITY_NAMES = {"causal": "perplexity", "masked": "masked perplexity", "block_diffusion": "perplexity by the ELBO"}
 

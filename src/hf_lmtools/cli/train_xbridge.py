@@ -7,8 +7,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from ..training.xbridge.recipe import Phase, Recipe, WarmStart
 from ..training.xbridge.run import train_bridge
-from .flags import refuse_unused
-from .recipes import add_config_argument, recipe_options
+from .flags import add_config_argument, recipe_options, refuse_unused
 
 
 def parser() -> ArgumentParser:

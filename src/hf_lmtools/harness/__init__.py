@@ -5,7 +5,6 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("The backends need lm-eval. Install it, or the extra hf-lmtools[harness].") from error
 
-from .bridge import XBridgeLM
-from .tube import TubeLM
+from .backends import TubeLM, XBridgeLM
 
 __all__ = ["TubeLM", "XBridgeLM"]

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, metadata_load
+from huggingface_hub.constants import REPOCARD_NAME
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import PreTrainedConfig
 
 from ..models.xbridge.backbones import SUB_CONFIGS, BackboneRecord
-from .cards import CARD_FILE
 
 PERMISSIVE = ("apache-2.0", "bsd-3-clause", "bsd-2-clause", "mit", "cc0-1.0")  # The strictest comes first.
 UNKNOWN, NLLB_LICENCE, NLLB_TOKENS = "unknown", "cc-by-nc-4.0", 256_206
@@ -56,10 +56,10 @@ def choose_licence(credits: list[Credit], wanted: str | None, earlier: str | Non
 def _metadata(record: BackboneRecord, token: str | bool | None) -> dict[str, Any]:
     card: str | Path | None
     if record.is_local:
-        card = record.name and Path(record.name, CARD_FILE)
+        card = record.name and Path(record.name, REPOCARD_NAME)
     else:
         try:
-            card = hf_hub_download(str(record.name), CARD_FILE, revision=record.revision, token=token)
+            card = hf_hub_download(str(record.name), REPOCARD_NAME, revision=record.revision, token=token)
         except RemoteEntryNotFoundError:
             return {}
     return (metadata_load(card) or {}) if card and Path(card).is_file() else {}

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, RepoCard
+from huggingface_hub.constants import REPOCARD_NAME
 
 from ..metrics.paths import metric_path
-from .cards import CARD_FILE, TEMPLATES, Card
+from .cards import TEMPLATES, Card
 from .release import Release
 
 
@@ -33,8 +34,7 @@ def prepare_metric(name: str, repo_id: str) -> Release:
     script = f"{repo_id.rpartition('/')[2]}.py"  # `evaluate` loads the script that is named after the Space.
     shutil.copyfile(source / f"{name}.py", release.folder / script)
     shutil.copyfile(TEMPLATES / "metric.html", release.folder / "index.html")
-    card = RepoCard.load(source / CARD_FILE)
+    card = RepoCard.load(source / REPOCARD_NAME)
     before, _, after = card.text.partition(f'hf_lmtools.metric_path("{name}")')
-    metadata, fields = card.data.to_dict() | {"sdk": "static"}, {"before": before, "after": after}
-    release.card = Card("metric.md", metadata, fields, lambda earlier: metadata["license"])
+    release.card = Card("metric.md", card.data.to_dict() | {"sdk": "static"}, {"before": before, "after": after})
     return release

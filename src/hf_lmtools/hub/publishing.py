@@ -7,7 +7,7 @@ from typing import Any
 from huggingface_hub import CommitInfo
 
 from ..models.common.mixins import UPLOAD_OPTIONS
-from .descriptions import card_for
+from .cards import card_for
 from .leaks import check_for_leaks, check_loadable_by_others, local_backbones, remove_local_names
 from .release import Release
 from .results import table_from_file, validation_tables

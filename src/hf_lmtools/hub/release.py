@@ -4,9 +4,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import CommitInfo, HfApi, RepoCard
+from huggingface_hub.constants import REPOCARD_NAME
 from huggingface_hub.utils import validate_repo_id
 
-from .cards import CARD_FILE, Card
+from .cards import Card
 from .stale_code import upgrade_code
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
@@ -53,9 +54,9 @@ class Release:
             api.create_branch(**repo, branch=revision, exist_ok=True)
         repo["revision"] = revision
         if self.card is not None:
-            has_card = api.file_exists(**repo, filename=CARD_FILE)
-            earlier = RepoCard.load(api.hf_hub_download(**repo, filename=CARD_FILE)) if has_card else None
-            (self.folder / CARD_FILE).write_text(self.card.render(url.repo_id, earlier), encoding="utf-8")
+            has_card = api.file_exists(**repo, filename=REPOCARD_NAME)
+            earlier = RepoCard.load(api.hf_hub_download(**repo, filename=REPOCARD_NAME)) if has_card else None
+            (self.folder / REPOCARD_NAME).write_text(self.card.render(url.repo_id, earlier), encoding="utf-8")
         # An earlier `model.safetensors` would be loaded instead of new shards, so all earlier weights are deleted.
         stale = list(WEIGHT_FILES) if any(self.folder.glob("model*.safetensors")) else []
         if self.repo_type == "model" and any(self.folder.glob("*.py")):
