@@ -1,7 +1,5 @@
 """Brackets the likelihood from uniformly sampled orders, which works for any block size and any number of steps."""
 
-from typing import Any
-
 import numpy as np
 
 from . import bounds
@@ -11,26 +9,21 @@ from .estimates import LOG_PROB, Estimator, Request, Tally
 MIN_EFFECTIVE_ORDERS = 2
 
 
-def affordable_orders(size: int, steps: int | None, budget: int) -> int:
-    """Returns how many orders fit the budget, given that all of them share the fully masked state.
-
-    Other states that happen to be shared do not buy more orders, because that would bias the sample.
-    """
-    return (budget - 1) // max(min(steps or size, size) - 1, 1)
-
-
 def states_for(orders: int, size: int, steps: int | None) -> int:
     """Returns the most states that this many orders can need."""
     return 1 + orders * (min(steps or size, size) - 1)
 
 
 def sample_orders(
-    size: int, steps: int | None, count: int, random: np.random.Generator
+    size: int, steps: int | None, budget: int, random: np.random.Generator
 ) -> Estimator[tuple[Floats, int]]:
-    """Samples `count` orders, and returns each one's `log v` and the number of distinct states evaluated.
+    """Samples as many orders as fit the budget, and returns each one's `log v` and the number of states evaluated.
 
-    Only the steps that unmask a token need a state, and no state is evaluated twice.
+    Only the steps that unmask a token need a state, and no state is evaluated twice. The number of orders allows for
+    the fully masked state, which all of them share. Other states that happen to be shared do not buy more orders,
+    because that would bias the sample.
     """
+    count = (budget - 1) // max(min(steps or size, size) - 1, 1)
     times = random.random((count, size)).argsort(1) if steps is None else random.integers(steps, size=(count, size))
     span = steps or size
     step_ids, step_index = np.unique(times + span * np.arange(count)[:, None], return_inverse=True)
@@ -45,7 +38,7 @@ def sample_orders(
 
 def leave_one_out(size: int, steps: int | None, budget: int, random: np.random.Generator) -> Estimator[list[Tally]]:
     """Computes both bounds from all orders, which gives about half the width of splitting them into two halves."""
-    log_v, states = yield from sample_orders(size, steps, affordable_orders(size, steps, budget), random)
+    log_v, states = yield from sample_orders(size, steps, budget, random)
     return [_tally(log_v, bounds.tube(log_v[:, None], bounds.log_mean_of_others(log_v)), states)]
 
 
@@ -56,13 +49,13 @@ def as_in_the_paper(
 
     If `log_psi` is given by a causal surrogate, all the orders go to the bounds.
     """
-    all_log_v, states = yield from sample_orders(size, steps, affordable_orders(size, steps, budget), random)
+    all_log_v, states = yield from sample_orders(size, steps, budget, random)
     log_v = all_log_v
     if log_psi is None:
         log_v, log_psi = all_log_v[len(all_log_v) // 2 :], float(bounds.elbo_k(all_log_v[: len(all_log_v) // 2]))
     tally = _tally(log_v, bounds.tube(log_v[:, None], log_psi), states)
-    others: dict[str, Any] = {"cubo": bounds.cubo, "tvo": bounds.tvo_upper, "is_vg_b": bounds.is_vg_b}
-    tally.no_guarantee = {name: float(estimate(all_log_v)) for name, estimate in others.items()}
+    others = {"cubo": bounds.cubo(all_log_v), "tvo": bounds.tvo_upper(all_log_v), "is_vg_b": bounds.is_vg_b(all_log_v)}
+    tally.no_guarantee = {name: float(estimate) for name, estimate in others.items()}
     return [tally]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
+from ..models.common.loading import is_peft_model
 from ..models.common.tokens import added_special_tokens, encode_as_text
-from ..models.foreign.conventions import BLOCK, FULL, NO_OVERRIDES, Conventions, Overrides
+from ..models.foreign.conventions import BLOCK, FULL, Conventions, Overrides
 from ..models.foreign.families import check_is_native
 from ..models.lmtools.configuration_lmtools import LMToolsConfig
 from .denoisers import BlockCausal, Denoiser, FullAttention
@@ -36,66 +36,58 @@ def in_eval_mode(*models: Any) -> Iterator[None]:
             part.training = was_training
 
 
-@dataclass
 class ScoredModel:
-    """Describes a model for scoring: its attention pattern, its special tokens, and how texts are cut for it.
+    """Inspects a model for scoring: its attention pattern, its special tokens, and how texts are cut for it.
 
-    `prefix_ids` and `suffix_ids` are the special tokens that go around each text. They are shown and not scored.
+    `adds_special_tokens` is true for strings, which get the tokenizer's special tokens.
+
+    Attributes:
+        prefix_ids: the special tokens before each text. They are shown and not scored.
+        suffix_ids: the special tokens after each text, likewise.
+        canvas_length: the number of tokens that an MDLM always reads, however long the text is.
     """
 
-    kind: str
-    network: Network
-    tokenizer: Any
-    window: int | None
-    layout: Layout
-    prefix_ids: list[int]
-    suffix_ids: list[int]
-    mask_id: int | None
-    shifts_logits: bool
-    canvas_length: int | None
-    """An MDLM always reads this many tokens, however long the text is."""
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: Any,
         tokenizer: Any,
         adds_special_tokens: bool,
-        overrides: Overrides = NO_OVERRIDES,
+        overrides: Overrides,
         window: int | None = None,
         stride: int | None = None,
         **network_options: Any,
-    ) -> "ScoredModel":
-        """Inspects a model. `adds_special_tokens` is true for strings, which get the tokenizer's special tokens."""
+    ) -> None:
         config = getattr(model, "config", None)
         check_is_native(f"This {type(model).__name__}", getattr(config, "model_type", None))
-        network = Network(model, **network_options)
-        start, suffix_ids = _first_id((tokenizer, config), "bos_token_id", "eos_token_id"), list[int]()
-        canvas_length = None
+        self.network, self.tokenizer = Network(model, **network_options), tokenizer
+        start = _first_id((tokenizer, config), "bos_token_id", "eos_token_id")
+        self.canvas_length: int | None = None
+        self.mask_id: int | None = None
         block_size: int | None
-        if (own := _own_conventions(network)) is None:
+        if (own := _own_conventions(self.network)) is None:
             if overrides.attention or overrides.shift_logits is not None:
                 raise ValueError("This model is causal. Leave out `attention` and `shift_logits`.")
-            kind, prefix_ids, block_size, mask_id, shifts = CAUSAL, start, 1, None, False
+            self.kind, block_size, self.shifts_logits = CAUSAL, 1, False
+            self.prefix_ids, self.suffix_ids = start, list[int]()
         else:
             used = own.completed(overrides, *_first_id((config, tokenizer), "mask_token_id"))
-            kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
+            self.kind = BLOCK_CAUSAL if used.attention == BLOCK else FULL_ATTENTION
             block_size = used.block_size or overrides.block_size
-            mask_id, shifts = used.mask_token_id, bool(used.shift_logits)
-            network.excluded_id = None if used.keep_mask_logit else mask_id
-            prefix_ids, suffix_ids = _special_ids(used, tokenizer if adds_special_tokens else None, start)
+            self.mask_id, self.shifts_logits = used.mask_token_id, bool(used.shift_logits)
+            self.network.excluded_id = None if used.keep_mask_logit else self.mask_id
+            self.prefix_ids, self.suffix_ids = _special_ids(used, tokenizer if adds_special_tokens else None, start)
             if isinstance(config, LMToolsConfig) and config.objective == "block_diffusion":
-                prefix_ids = config.start_ids or prefix_ids
-                suffix_ids = _first_id([config], "eos_token_id") if config.ends_with_eos else suffix_ids
-                canvas_length = config.canvas_length
+                self.prefix_ids = config.start_ids or self.prefix_ids
+                self.suffix_ids = _first_id([config], "eos_token_id") if config.ends_with_eos else self.suffix_ids
+                self.canvas_length = config.canvas_length
 
-        window = _window(model, tokenizer, window or canvas_length)
+        self.window = _window(model, tokenizer, window or self.canvas_length)
         # A causal model never reads a window's last token. A block-causal model counts its prefix as part of the text.
-        overhead = {CAUSAL: len(prefix_ids) - 1, BLOCK_CAUSAL: 0}.get(kind, len(prefix_ids) + len(suffix_ids))
-        capacity = window and window - overhead
-        stride = _stride(stride, capacity, block_size or 1, reserve_one=kind == CAUSAL and not prefix_ids)
-        layout = Layout(block_size, capacity, stride, aligned=kind == BLOCK_CAUSAL)
-        return cls(kind, network, tokenizer, window, layout, prefix_ids, suffix_ids, mask_id, shifts, canvas_length)
+        special = len(self.prefix_ids) + len(self.suffix_ids)
+        overhead = {CAUSAL: special - 1, BLOCK_CAUSAL: 0, FULL_ATTENTION: special}[self.kind]
+        capacity = self.window and self.window - overhead
+        stride = _stride(stride, capacity, block_size or 1, reserve_one=self.skips_first_token)
+        self.layout = Layout(block_size, capacity, stride, aligned=self.kind == BLOCK_CAUSAL)
 
     @property
     def skips_first_token(self) -> bool:
@@ -151,7 +143,7 @@ def _own_conventions(network: Network) -> Conventions | None:
     """Returns the conventions that the model itself declares, or `None` if it is causal."""
     model = network.model
     if not isinstance(model, PreTrainedModel):
-        if hasattr(model, "active_peft_config"):
+        if is_peft_model(model):
             raise ValueError("An adapter that adds virtual tokens cannot be scored. Use one such as LoRA.")
         return Conventions()
     if isinstance(config := model.config, LMToolsConfig):

@@ -114,7 +114,7 @@ def log_likelihood(
 
     with in_eval_mode(model, surrogate):
         options: dict[str, Any] = {"batch_size": batch_size, "with_confidence": RULES.get(method) is not None}
-        scored = ScoredModel.of(model, tokenizer, corpus.is_text, overrides, window, stride, **options)
+        scored = ScoredModel(model, tokenizer, corpus.is_text, overrides, window, stride, **options)
         causal = None if surrogate is None else _causal_surrogate(surrogate, tokenizer, batch_size)
         scored_ids, caveats = _check_corpus(corpus, scored, settings, causal)
         signature, num_tokens = _signature(scored, settings, corpus, causal), sum(map(len, scored_ids))
@@ -144,7 +144,7 @@ def log_likelihood(
 
 def _causal_surrogate(model: Any, tokenizer: Any, batch_size: int | None) -> ScoredModel:
     overrides = Overrides(mask_token_id=getattr(tokenizer, "mask_token_id", None))
-    scored = ScoredModel.of(model, tokenizer, False, overrides, batch_size=batch_size)
+    scored = ScoredModel(model, tokenizer, False, overrides, batch_size=batch_size)
     if scored.kind != CAUSAL or not scored.prefix_ids:
         raise ValueError("The `surrogate` must be a causal LM with a `bos_token_id` and the model's own vocabulary.")
     return scored

@@ -29,10 +29,8 @@ def final_number(text: str, language: str) -> str | None:
 def accuracy(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
     """Scores the percentage of outputs whose last number equals that of their reference."""
     found, expected = ([final_number(text, language) for text in texts] for texts in (outputs, references))
-    pairs = zip(found, expected, strict=True)
-    return Proportion.mean_of(
-        [number is not None and number == wanted for number, wanted in pairs], "answer:last-number"
-    )
+    is_right = [number is not None and number == wanted for number, wanted in zip(found, expected, strict=True)]
+    return Proportion.mean_of(is_right, "answer:last-number")
 
 
 def rouge_l(outputs: Sequence[str], references: Sequence[str], language: str) -> Score:
@@ -48,6 +46,5 @@ def rouge_l(outputs: Sequence[str], references: Sequence[str], language: str) ->
 
 def wrong_language(outputs: Sequence[str], language: str, rivals: Sequence[str]) -> Score:
     """Scores the percentage of outputs not in `language`. `rivals` are the languages they are likely to slip into."""
-    return Proportion.mean_of(
-        [not is_in_language(output, language, rivals) for output in outputs], "detector:py3langid"
-    )
+    is_wrong = [not is_in_language(output, language, rivals) for output in outputs]
+    return Proportion.mean_of(is_wrong, "detector:py3langid")

@@ -1,10 +1,9 @@
 """Lists the supported families of diffusion LMs, one row each, and the ones that are refused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -45,8 +44,7 @@ def has_dllm_chat(source: str, fields: Fields) -> bool:
     return template is not None and DLLM_ANSWER_MARK.encode() in Path(template).read_bytes()
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     """Describes how to load one family of checkpoints into a native Transformers class.
 
     Attributes:
@@ -67,7 +65,7 @@ class Family:
     conventions: Conventions
     config: Callable[[Fields], Fields] = same_fields
     weights: Callable[[StoredWeights, PreTrainedModel, Fields], dict[str, Tensor]] = as_stored
-    required: Fields = field(default_factory=lambda: NO_SLIDING_WINDOW)
+    required: Fields = NO_SLIDING_WINDOW
     tokenizer_type: str | None = None
     applies: Callable[[str, Fields], bool] = lambda source, fields: True
 
