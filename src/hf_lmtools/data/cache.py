@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import batched, chain
 from typing import Any
 
 import xxhash
@@ -41,8 +41,7 @@ def generate_shards(shards: Iterable[Shard], accelerator: Any = None) -> Iterato
     exchange them, so that none waits longer than one shard takes.
     """
     rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
-    shards = iter(shards)
-    while group := list(islice(shards, processes)):
+    for group in batched(shards, processes):
         own = [cached_texts(*shard) for shard in group[rank : rank + 1]]
         yield from gather_object(own) if processes > 1 else own
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any
 
 from torch import Tensor
@@ -82,9 +83,7 @@ class XBridgeCollator:
         Raises:
             ValueError: if collating one of the rows would fail.
         """
-        suspects = self._rows_to_check(rows)
-        for start in range(0, len(suspects), CHECK_BATCH_SIZE):
-            batch = suspects[start : start + CHECK_BATCH_SIZE]
+        for batch in batched(self._rows_to_check(rows), CHECK_BATCH_SIZE):
             for turn in range(max(len(_as_list(row.get("target"))) for row in batch)):
                 self(batch, turn)
 

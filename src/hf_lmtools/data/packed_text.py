@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import batched, chain
 
 import numpy as np
 import torch
@@ -86,8 +86,8 @@ class PackedText(Dataset):
             self.start_ids, _ = added_special_tokens(tokenizer)
 
         pieces, counts = [], list[int]()
-        for start in range(0, len(documents), DOCUMENTS_PER_BATCH):
-            rows = encode_as_text(tokenizer, documents[start : start + DOCUMENTS_PER_BATCH])
+        for batch in batched(documents, DOCUMENTS_PER_BATCH):
+            rows = encode_as_text(tokenizer, batch)
             framed = ([*self.start_ids, *ids, self.end_id] for ids in rows)
             pieces.append(np.fromiter(chain.from_iterable(framed), np.int32))
             counts += (len(ids) + 1 for ids in rows)
@@ -96,9 +96,8 @@ class PackedText(Dataset):
         if config.objective == "block_diffusion":
             config.start_ids, config.ends_with_eos = self.start_ids or None, False
             if config.block_size is None:
-                self.canvas_length = config.canvas_length = config.canvas_length or _choose_canvas_length(
-                    lengths, self.length
-                )
+                config.canvas_length = config.canvas_length or _choose_canvas_length(lengths, self.length)
+                self.canvas_length = config.canvas_length
         self.alignment = self.canvas_length or config.attention_block_size or 1
         self.ids, padding = np.concatenate(pieces), -lengths % self.alignment
         if padding.any():

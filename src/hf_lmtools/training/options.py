@@ -84,8 +84,9 @@ def check_positive(settings: object, *names: str) -> None:
             raise ValueError(f"`{name}` is {value}; it must be above 0.")
 
 
-def batch_arguments(batch_size: int, device_batch_size: int, processes: int) -> dict[str, int]:
+def batch_arguments(batch_size: int, device_batch_size: int) -> dict[str, int]:
     """Returns the per-device batch size and the accumulation steps that add up to exactly `batch_size`."""
+    processes = PartialState().num_processes
     rows, remainder = divmod(batch_size, processes)
     if remainder:
         raise ValueError(f"A `batch_size` of {batch_size} is not divisible by {processes} processes. Use a multiple.")

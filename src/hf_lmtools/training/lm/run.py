@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from accelerate import PartialState
 from transformers import PreTrainedTokenizerBase, default_data_collator, set_seed
 
 from ...data.cache import digest
@@ -133,6 +132,6 @@ def _arguments(recipe: LMRecipe, folder: RunFolder, steps: int, validates: bool)
         "eval_steps": between_checkpoints,
         "save_steps": between_checkpoints,
         "logging_steps": max(steps // LOGS_PER_RUN, 1),
-        **batch_arguments(recipe.batch_size, recipe.device_batch_size, PartialState().num_processes),
+        **batch_arguments(recipe.batch_size, recipe.device_batch_size),
     }
     return LMTrainingArguments(**arguments | trainer_arguments(recipe))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn import functional as F
 from tqdm.auto import tqdm
@@ -43,15 +44,13 @@ def align_corpus(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> 
     # The states are written straight into one tensor, since concatenating them would need twice the memory.
     *starts, total = [0, *token_counts(processor, corpus).sum(1).cumsum(0).tolist()]
     next_offset, all_states = dict(zip(sides, starts, strict=True)), torch.empty(0)
-    ids_of: dict[str, list[Tensor]] = {language: [] for language in sides}
-    is_text_of: dict[str, list[Tensor]] = {language: [] for language in sides}
-    links_of: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
+    parts: dict[str, list[tuple[Tensor, ...]]] = {language: [] for language in sides}
     for batch in tqdm(batches_by_length(corpus.english, SENTENCES_PER_BATCH), desc="Aligning", unit=" batches"):
         english = [corpus.english[index] for index in batch]
-        english_ids, english_mask = on_device(model, pad_ids(processor.llm_vocabulary.encode(english), 0))
+        english_ids, english_mask = send_to_device(pad_ids(processor.llm_vocabulary.encode(english), 0), model.device)
         for language, texts in sides.items():
             sources = vocabulary.sources([texts[index] for index in batch], [language] * len(batch))
-            ids, mask = on_device(model, pad_ids(sources, vocabulary.pad_id))
+            ids, mask = send_to_device(pad_ids(sources, vocabulary.pad_id), model.device)
             states, mask = model.encode(ids, mask), mask.bool()
             prefix, suffix = map(len, vocabulary.source_frame(language))
             is_text = F.pad(length_mask(mask.sum(1) - suffix), (0, suffix)) & (mask.cumsum(1) > prefix)
@@ -60,26 +59,20 @@ def align_corpus(model: Bridge, processor: XBridgeProcessor, corpus: Corpus) -> 
                 pooled = pool_onto_llm_tokens(english, centred, vocabulary, processor.llm_vocabulary)
             cosines = F.normalize(centred, dim=-1) @ F.normalize(pooled, dim=-1).mT
             links = candidate_links(cosines, ids, is_text, english_ids, english_mask.bool())
-            links_of[language].append(tuple(tensor.cpu() for tensor in links))
+            parts[language].append(send_to_device((ids[mask], is_text[mask], *links), "cpu"))
             if not len(all_states):
                 all_states = states.new_empty(total, states.shape[-1])
             start, next_offset[language] = next_offset[language], next_offset[language] + int(mask.sum())
             all_states[start : next_offset[language]] = states[mask]
-            ids_of[language].append(ids[mask])
-            is_text_of[language].append(is_text[mask].cpu())
 
     alignments = {}
     for language in sides:
-        is_first_link, source_id, english_id, cosine = map(torch.cat, zip(*links_of.pop(language), strict=True))
-        is_text = torch.cat(is_text_of[language])
+        columns = zip(*parts.pop(language), strict=True)
+        ids, is_text, is_first_link, source_id, english_id, cosine = map(torch.cat, columns)
         chosen = best_links(is_first_link.cumsum(0) - 1, source_id, english_id, cosine)
-        llm_ids = torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen).to(model.device)
-        alignments[language] = Alignment(torch.cat(ids_of[language]), llm_ids)
+        llm_ids = torch.full(is_text.shape, NO_TOKEN).masked_scatter(is_text, chosen)
+        alignments[language] = Alignment(ids.to(model.device), llm_ids.to(model.device))
     return all_states, alignments
-
-
-def on_device(model: Bridge, tensors: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    return tensors[0].to(model.device), tensors[1].to(model.device)
 
 
 def pool_onto_llm_tokens(english: Sequence[str], states: Tensor, encoder: EncoderVocabulary, llm: Vocabulary) -> Tensor:

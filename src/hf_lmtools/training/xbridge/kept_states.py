@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, batched, pairwise
 
 import numpy as np
 import torch
@@ -23,9 +23,8 @@ RowKey = tuple[str, ...]
 
 def answer_lengths(processor: XBridgeProcessor, rows: Iterable[Row]) -> Iterator[int]:
     """Yields each row's number of hidden states: one per token of its English answer, and one for the end token."""
-    texts = (row["english"].strip() for row in rows)
-    while part := list(islice(texts, TEXTS_PER_BATCH)):
-        yield from (len(ids) + 1 for ids in processor.llm_vocabulary.encode(part))
+    for batch in batched(rows, TEXTS_PER_BATCH):
+        yield from (len(ids) + 1 for ids in processor.llm_vocabulary.encode([row["english"].strip() for row in batch]))
 
 
 def rows_that_fit(processor: XBridgeProcessor, rows: Iterable[Row], token_bytes: int, gib: float) -> int:

@@ -1,17 +1,19 @@
 """Runs a bridge's recipe: reads and completes the data, trains each phase, and saves the bridge."""
 
+import gc
 import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import PartialState
 from transformers import set_seed
 
 from ...data.cache import digest
+from ...data.collator import XBridgeCollator
 from ...data.corpus import Corpus
 from ...models.common.loading import weight_checksum
 from ...models.xbridge.loading_xbridge import lora_config
@@ -22,19 +24,22 @@ from ...pipelines.loading import open_bridge
 from ...text.detection import general_label
 from ...text.languages import ENGLISH, match_code
 from ...text.profiles import fit_profile
-from ..options import start_processes
+from ..divergence import check_losses
+from ..options import batch_arguments, start_processes, trainer_arguments, uses_cpu
 from ..run_folder import RunFolder
 from ..trainer import publish_if_asked
 from .kept_states import STATE_BUFFER_GIB
-from .phases import plan_phases, train_phase
-from .recipe import Recipe
+from .recipe import Phase, Recipe
 from .recipe_data import RecipeData, Split
 from .routes import TRANSLATION_METRICS, choose_routes
+from .trainer import XBridgeTrainer, XBridgeTrainingArguments
 from .warm_start import warm_start_encoder
 
 logger = logging.getLogger(__name__)
 
 PROFILE_ROWS = 50_000
+DECODER_PHASES = ("stage1_decoder", "stage3")
+SHARED_ARGUMENTS: dict[str, Any] = {"adam_beta2": 0.98, "warmup_steps": 0.03, "logging_steps": 25}
 
 
 @dataclass
@@ -83,16 +88,16 @@ def train_bridge(recipe: Recipe) -> TrainingResult:
         print(train_bridge(recipe).scores)
         ```
     """
-    state = start_processes(recipe.training)
+    start_processes(recipe.training)
     with RunFolder(recipe.output_dir, recipe.overwrite).claimed(recipe.backbones) as folder:
-        result = _train(recipe, folder, state)
+        result = _train(recipe, folder)
     publish_if_asked(recipe, result.model, result.processor, result.scores)
     return result
 
 
-def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingResult:
+def _train(recipe: Recipe, folder: RunFolder) -> TrainingResult:
     processor, earlier_languages = _processor(recipe)
-    phases = plan_phases(recipe, processor.use_decoder, folder, state.num_processes)
+    phases = _plan_phases(recipe, processor.use_decoder, folder)
     last_task = "translate" if recipe.task_data is None else "answer"
     has_warm_start = recipe.start_from is None and recipe.warm_start.encoder_steps > 0
     if recipe.lora is not None:
@@ -100,10 +105,10 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
     data = RecipeData(recipe, processor, recipe.languages or earlier_languages)
 
     set_seed(recipe.seed)
-    model = _model(recipe).to(state.device)
+    model = _model(recipe).to(PartialState().device)
     folder.check_keeps({role: record["name"] for role, record in model.config.backbones.items()})
     corpus, validation, splits = Corpus([]), Corpus([]), {}
-    if has_warm_start or last_task == "translate" or any(task == "translate" for task, _ in phases.values()):
+    if has_warm_start or last_task == "translate" or any(arguments.stage == 1 for arguments in phases.values()):
         corpus, validation = data.translations(model)
         splits["translate"] = data.translation_split(model, corpus, validation)
     if last_task == "answer":
@@ -115,13 +120,14 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
         gib = recipe.training.get("state_buffer_gib", STATE_BUFFER_GIB)
         warm_start_encoder(model, processor, sample, recipe.warm_start.encoder_steps, recipe.seed, gib)
         folder.mark_finished("warm_start", model, {})
-    for name, (task, arguments) in phases.items():
+    for name, arguments in phases.items():
+        task = "translate" if arguments.stage == 1 else "answer"
         if task == last_task and name in ("stage1", "stage2"):
             _prepare_encoder_side(model, recipe, is_new_task=task != processor.task)
         processor.task = task
         if not folder.load_if_finished(name, model):
             logger.info("Training %s", name)
-            phase_scores = train_phase(model, processor, arguments, splits[task], folder.last_checkpoint(name))
+            phase_scores = _train_phase(model, processor, arguments, splits[task], folder.last_checkpoint(name))
             folder.mark_finished(name, model, phase_scores)
     scores = {name: folder.scores(name) for name in phases}
 
@@ -134,6 +140,53 @@ def _train(recipe: Recipe, folder: RunFolder, state: PartialState) -> TrainingRe
         scores |= choose_routes(model, processor, splits[last_task].routing, metric, recipe.route_rows)
     folder.finish(recipe, scores, model, processor)
     return TrainingResult(model, processor, validation, scores)
+
+
+def _plan_phases(recipe: Recipe, has_decoder: bool, folder: RunFolder) -> dict[str, XBridgeTrainingArguments]:
+    """Returns the arguments of each phase that runs. Building them up front reports mistakes early."""
+    stages = {"stage1": (1, None if recipe.joint else "encoder"), "stage1_decoder": (1, "decoder")}
+    phases = {}
+    for name, (stage, side) in (stages | {"stage2": (2, None), "stage3": (3, None)}).items():
+        phase: Phase = getattr(recipe, name)
+        if not recipe.why_skipped(name) and phase.max_steps != 0 and (has_decoder or name not in DECODER_PHASES):
+            arguments: dict[str, Any] = {
+                "output_dir": str(folder.work / name),
+                "stage": stage,
+                "side": side,
+                "eval_strategy": "steps",
+                "fp16": recipe.dtype == "float16" and not uses_cpu(recipe.training),  # It needs loss scaling.
+                "learning_rate": phase.learning_rate,
+                **batch_arguments(phase.batch_size, phase.device_batch_size),
+                "num_train_epochs": phase.epochs,
+                "max_steps": phase.max_steps or -1,
+                "state_passes": phase.state_passes,
+                "eval_steps": phase.eval_steps,
+                "save_steps": phase.save_steps,
+                "decoder_warm_start_steps": recipe.warm_start.decoder_steps if name == "stage1_decoder" else 0,
+            }
+            phases[name] = XBridgeTrainingArguments(**SHARED_ARGUMENTS | arguments | trainer_arguments(recipe))
+    return phases
+
+
+def _train_phase(
+    model: Bridge, processor: XBridgeProcessor, args: XBridgeTrainingArguments, split: Split, checkpoint: str | None
+) -> dict[str, float]:
+    """Trains one phase, from `checkpoint` if there is one, and returns its last validation scores."""
+    if not len(split.validation):
+        args.eval_strategy = "no"
+    trainer = XBridgeTrainer(model, args, XBridgeCollator(processor), split.training, split.validation)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    trainer.save_state()
+    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
+    del trainer
+    gc.collect()  # This frees the optimiser and the kept states, and removes DDP's hooks from the model.
+    scores = {
+        name.removeprefix("eval_"): value
+        for name, value in (evaluations or [{}])[-1].items()
+        if name.endswith(("loss", "bleu", "chrf"))
+    }
+    check_losses(scores, f"in {Path(args.output_dir).name}")
+    return scores
 
 
 def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
@@ -155,10 +208,9 @@ def _processor(recipe: Recipe) -> tuple[XBridgeProcessor, list[str]]:
 
 
 def _model(recipe: Recipe) -> Bridge:
-    dtype = recipe.dtype if recipe.dtype == "auto" else getattr(torch, recipe.dtype)
     if recipe.start_from is None:
-        return Bridge.from_backbones(**recipe.backbones, dtype=dtype, **recipe.bridge)
-    return Bridge.from_pretrained(recipe.start_from, **recipe.backbones, dtype=dtype, **recipe.bridge)
+        return Bridge.from_backbones(**recipe.backbones, dtype=recipe.dtype, **recipe.bridge)
+    return Bridge.from_pretrained(recipe.start_from, **recipe.backbones, dtype=recipe.dtype, **recipe.bridge)
 
 
 def _fit_language_profiles(processor: XBridgeProcessor, splits: list[Split]) -> None:

@@ -7,17 +7,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 
 @dataclass(frozen=True)
 class BatchPlan:
     """Says which rows one batch holds."""
 
-    block: tuple[int, int]
-    """The number of the round, and of the block within it. A round goes through all the blocks once."""
-    positions: list[int]
-    """The batch's rows, as positions in the block."""
+    block: np.ndarray
+    """The dataset indices of this process's rows in the batch's block."""
+    rows: list[int]
+    """The dataset indices of the batch's rows."""
     turn: int
     """How many passes have used these rows before, which selects their target language."""
 
@@ -44,16 +44,15 @@ class Schedule:
 
     def plan(self, number: int) -> BatchPlan:
         round_number, offset = divmod(number, self.batches_per_epoch * self.passes)
-        block, offset = divmod(offset, self.block_batches * self.passes)
-        size = len(self.block_rows((round_number, block)))
-        pass_number, batch = divmod(offset, math.ceil(size / self.batch_size))
-        order = _permutation(size, self.seed, round_number, block, pass_number) if pass_number else np.arange(size)
-        positions = order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
-        return BatchPlan((round_number, block), positions, round_number * self.passes + pass_number)
+        index, offset = divmod(offset, self.block_batches * self.passes)
+        block = self._block_rows(round_number, index)
+        pass_number, batch = divmod(offset, math.ceil(len(block) / self.batch_size))
+        order = block[_permutation(len(block), self.seed, round_number, index, pass_number)] if pass_number else block
+        rows = order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+        return BatchPlan(block, rows, round_number * self.passes + pass_number)
 
-    def block_rows(self, block: tuple[int, int]) -> np.ndarray:
-        """Returns the dataset indices of this process's rows in a block."""
-        round_number, index = block
+    def _block_rows(self, round_number: int, index: int) -> np.ndarray:
+        """Returns the dataset indices of this process's rows in a block. A round goes through all the blocks once."""
         own_rows = math.ceil(self.num_rows / self.world_size)  # The last few wrap around, so that no process idles.
         size = self.block_batches * self.batch_size
         indices = np.arange(index * size, min((index + 1) * size, own_rows)) * self.world_size + self.rank
@@ -73,8 +72,7 @@ class ScheduledBatches(Dataset):
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         plan = self.schedule.plan(number)
-        indices = self.schedule.block_rows(plan.block)[plan.positions].tolist()
-        return {**self.collate([self.rows[index] for index in indices], turn=plan.turn), "batch_number": number}
+        return {**self.collate([self.rows[index] for index in plan.rows], turn=plan.turn), "batch_number": number}
 
 
 class BatchNumbers:
@@ -91,11 +89,3 @@ class BatchNumbers:
 
     def __iter__(self) -> Iterator[list[int]]:
         return ([self.epoch * len(self) + index] for index in range(len(self)))
-
-
-class ScheduledLoader(DataLoader):
-    """Passes the epoch, which `Trainer` sets on the loader, on to its `BatchNumbers`."""
-
-    def set_epoch(self, epoch: int) -> None:
-        assert isinstance(self.batch_sampler, BatchNumbers)
-        self.batch_sampler.set_epoch(epoch)

@@ -8,13 +8,17 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import broadcast, gather_object, send_to_device
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
-from ...data.collator import XBridgeCollator
+from ...data.collator import XBridgeCollator, as_chat, pick_target
+from ...data.corpus import Row
+from ...evaluation.scoring import References, generate_and_score
+from ...metrics.translation import bleu, chrf
 from ...models.common.modules import is_sharded
 from ...models.common.padding import IGNORE_INDEX, pad_ids
 from ...models.xbridge.modeling_xbridge import (
@@ -24,13 +28,15 @@ from ...models.xbridge.modeling_xbridge import (
     english_labels,
 )
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
+from ...text.languages import ENGLISH
 from ..options import check_positive, option
 from ..trainer import BaseTrainer
 from .kept_states import STATE_BUFFER_GIB, KeptStates, rows_that_fit
-from .schedule import BatchNumbers, Schedule, ScheduledBatches, ScheduledLoader
+from .schedule import BatchNumbers, Schedule, ScheduledBatches
 from .sharding import shard_llm, wrap_in_ddp
-from .validation import score_outputs
 from .warm_start import warm_start_decoder
+
+SPARE_TOKENS = 8  # Early in training, answers may never end.
 
 
 @dataclass
@@ -138,10 +144,6 @@ class XBridgeTrainer(BaseTrainer):
         self._loss_sums: dict[str, Tensor] = {}
         self._summed_steps = 0
 
-    @property
-    def _trains_decoder_side(self) -> bool:
-        return self.bridge.config.trains("decoder")
-
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         if training and model is self.model and is_sharded(self.bridge.llm):
             return wrap_in_ddp(model, **self.accelerator.ddp_handler.to_kwargs())
@@ -154,15 +156,15 @@ class XBridgeTrainer(BaseTrainer):
             return super().get_train_dataloader()
         if not len(self.train_dataset):
             raise ValueError("`train_dataset` is empty. Pass at least one row.")
-        collator = replace(self.data_collator, with_targets=self._trains_decoder_side)
+        collator = replace(self.data_collator, with_targets=self.bridge.config.trains("decoder"))
         for rows in (self.train_dataset, self.eval_dataset):
             collator.check(() if rows is None or isinstance(rows, dict) else rows)
         self._schedule = schedule = self._make_schedule()
         batches = ScheduledBatches(schedule, self.train_dataset, collator)
-        self._estimate_flops(batches[0], self._total_batches() / schedule.passes)
+        self._estimate_flops(batches[0], self._total_batches(schedule.batches_per_epoch) / schedule.passes)
         if self._keeps_states(schedule.passes):
             self.kept_states = KeptStates(self.bridge, collator, schedule.batch_size)
-        return ScheduledLoader(
+        return DataLoaderShard(  # Unlike a plain DataLoader, it passes the epoch on to its batch sampler.
             batches,
             batch_sampler=BatchNumbers(schedule.batches_per_epoch),
             collate_fn=itemgetter(0),
@@ -180,26 +182,20 @@ class XBridgeTrainer(BaseTrainer):
         passes = 1 if self._llm_states_are_fixed() else 2  # The second is the backward pass to the inputs.
         self.bridge.compiling.expected_flops = count * tokens * passes * self.bridge.executor.flops_per_token
 
-    def _batches_per_epoch(self) -> int:
-        return math.ceil(len(self.train_dataset) / (self._batch_size() * self.args.world_size))
-
-    def _batch_size(self) -> int:
-        """Returns the per-process batch size, which `auto_find_batch_size` may have lowered."""
-        batches_per_step = self.args.gradient_accumulation_steps * self.args.world_size
-        return self.get_total_train_batch_size(self.args) // batches_per_step
-
-    def _total_batches(self) -> float:
+    def _total_batches(self, per_epoch: int) -> float:
         if self.args.max_steps > 0:
             return self.args.max_steps * self.args.gradient_accumulation_steps
-        return self.args.num_train_epochs * self._batches_per_epoch()
+        return self.args.num_train_epochs * per_epoch
 
     def _make_schedule(self) -> Schedule:
-        args, rows, batch_size = self.args, len(self.train_dataset), self._batch_size()
-        total, per_epoch = self._total_batches(), self._batches_per_epoch()
+        args, rows, accumulation = self.args, len(self.train_dataset), self.args.gradient_accumulation_steps
+        # The batch size is not read from `args`, since `auto_find_batch_size` may have lowered it.
+        batch_size = self.get_total_train_batch_size(args) // (accumulation * args.world_size)
+        per_epoch = math.ceil(rows / (batch_size * args.world_size))
+        total = self._total_batches(per_epoch)
         passes = self.options.state_passes or max(1, int(total // per_epoch)) if self._llm_states_are_fixed() else 1
         max_rows = min(self.options.state_buffer_rows, self._rows_that_fit() if self._keeps_states(passes) else rows)
         # A block holds whole optimiser steps, so that a step has the same rows however it is split into batches.
-        accumulation = args.gradient_accumulation_steps
         steps = max_rows // (batch_size * accumulation) if max_rows < rows else math.ceil(per_epoch / accumulation)
         block_batches = min(steps, math.ceil(total / passes / accumulation)) * accumulation
         block_batches = block_batches or max(1, max_rows // batch_size)
@@ -231,13 +227,12 @@ class XBridgeTrainer(BaseTrainer):
         """Returns the LLM's hidden states for a batch. If they are not kept, it computes those of the whole block."""
         assert self._schedule is not None and self.kept_states is not None
         plan = self._schedule.plan(batch_number)
-        block = self._schedule.block_rows(plan.block)
-        rows = [self.train_dataset[index] for index in block[plan.positions].tolist()]
+        rows = [self.train_dataset[index] for index in plan.rows]
         is_missing = not self.kept_states.holds(rows)
         if is_sharded(self.bridge.llm):  # No process can run a sharded LLM alone.
             is_missing = any(gather_object([is_missing]))
         if is_missing:
-            block_rows = [self.train_dataset[index] for index in block.tolist()]
+            block_rows = [self.train_dataset[index] for index in plan.block.tolist()]
             self.kept_states.fill(block_rows, progress=not self.args.disable_tqdm and self.is_local_process_zero())
             if batch_number == 0 and (steps := self.options.decoder_warm_start_steps):
                 kept = self.kept_states
@@ -300,13 +295,27 @@ class XBridgeTrainer(BaseTrainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if self.options.scored_rows and isinstance(self.data_collator, XBridgeCollator):
-            rows = list(islice(dataloader.dataset, self.options.scored_rows))
-            scores, samples = score_outputs(self.bridge, self.processing_class, rows, self._trains_decoder_side)
+            scores = self._score_answers(list(islice(dataloader.dataset, self.options.scored_rows)))
             output.metrics.update({f"{metric_key_prefix}_{name}": score for name, score in scores.items()})
-            if self.is_world_process_zero():
-                for sample in samples[: self.options.shown_rows]:
-                    tqdm.write(sample, file=sys.stderr)
         return output
+
+    def _score_answers(self, rows: list[Row]) -> dict[str, float]:
+        """Returns BLEU and chrF for the English answers to `rows` and for their translations, and prints a few."""
+        processor, sides = self.processing_class, {"english": References(ENGLISH, [row["english"] for row in rows])}
+        if self.bridge.config.trains("decoder"):
+            languages, texts = ([pick_target(row[column], 0) for row in rows] for column in ("tgt_lang", "target"))
+            sides["target"] = References(languages, texts)
+        limit = max(map(len, processor.llm_vocabulary.encode(sides["english"].texts))) + SPARE_TOKENS
+        options = {"src_lang": [row["src_lang"] for row in rows], "route": "mappings", "max_new_tokens": limit}
+        options["repair"] = False  # Repairs would hide what the mappings get wrong.
+        chats, metrics = list(map(as_chat, rows)), {"bleu": bleu, "chrf": chrf}
+        results = generate_and_score(self.bridge, processor, chats, list(sides.values()), metrics, **options)
+        if self.is_world_process_zero():
+            for index, row in enumerate(rows[: self.options.shown_rows]):
+                shown = (row["source"], *(each.outputs[index] for each in results))
+                tqdm.write(" -> ".join(map(repr, shown)), file=sys.stderr)
+        by_side = zip(sides, results, strict=True)
+        return {f"{side}_{name}": each.scores[name].value for side, each in by_side for name in metrics}
 
     def num_examples(self, dataloader: DataLoader) -> int:
         scheduled = isinstance(dataloader.dataset, ScheduledBatches)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import trange
@@ -16,11 +17,10 @@ from ...models.xbridge.modeling_xbridge import XBridgeForConditionalGeneration a
 from ...models.xbridge.processing_xbridge import XBridgeProcessor
 from ...models.xbridge.translators import Translator
 from ...text.languages import ENGLISH
-from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, align_corpus, on_device, pool_onto_llm_tokens, token_counts
+from .alignment import NO_TOKEN, SENTENCES_PER_BATCH, align_corpus, pool_onto_llm_tokens, token_counts
 from .kept_states import STATE_BUFFER_GIB
 
-ENCODER_TOKENS_PER_STEP = 1024
-DECODER_TOKENS_PER_STEP = 512
+TOKENS_PER_STEP = {"encoder": 1024, "decoder": 512}
 LEARNING_RATE_TIMES_WIDTH = 4.0
 WARMUP_STEPS = 20
 MAX_AVERAGED_LANGUAGES = 8
@@ -61,8 +61,7 @@ def warm_start_encoder(
         with autocast_to(model.llm.dtype, states.device):
             return F.mse_loss(mapping.block(states[indices]).float(), targets)
 
-    width = mapping.block.up.out_features
-    _regress(mapping.block, width, loss, len(states), ENCODER_TOKENS_PER_STEP, steps, seed, "encoder")
+    _regress("encoder", mapping.block, mapping.block.up.out_features, loss, len(states), steps, seed)
     model.note_training(encoder_side=True)
 
 
@@ -82,12 +81,13 @@ def warm_start_decoder(
     languages = languages[: 1 if translator.family.marker_is_forced else MAX_AVERAGED_LANGUAGES]
     for start in range(0, len(rows), SENTENCES_PER_BATCH):
         english = [row["english"].strip() for row in rows[start : start + SENTENCES_PER_BATCH]]
-        ids, mask = on_device(model, pad_ids(vocabulary.sources(english, [ENGLISH] * len(english)), vocabulary.pad_id))
-        markers = (on_device(model, vocabulary.padded_markers([language] * len(english))) for language in languages)
+        sources = vocabulary.sources(english, [ENGLISH] * len(english))
+        ids, mask = send_to_device(pad_ids(sources, vocabulary.pad_id), model.device)
+        markers = send_to_device([vocabulary.padded_markers([tag] * len(english)) for tag in languages], model.device)
         states = torch.stack([translator.encoder_memory(ids, mask, *marker) for marker in markers]).mean(0)
         pooled = F.pad(pool_onto_llm_tokens(english, states, vocabulary, processor.llm_vocabulary), (0, 0, 0, 1))
         answers = [[*answer, processor.end_id] for answer in processor.llm_vocabulary.encode(english)]
-        llm_ids, llm_mask = on_device(model, pad_ids(answers, 0))
+        llm_ids, llm_mask = send_to_device(pad_ids(answers, 0), model.device)
         batch = torch.arange(len(english), device=model.device)
         pooled[batch, llm_mask.sum(1) - 1] = states[batch, mask.sum(1) - 1].float()  # This aligns the two end tokens.
         answer_ids.append(llm_ids[llm_mask.bool()])
@@ -97,24 +97,16 @@ def warm_start_decoder(
 
     def loss(indices: Tensor) -> Tensor:
         with model.autocast():
-            return F.mse_loss(
-                model.map_states(llm_states[indices], all_ids[indices]).float(), all_targets[indices].float()
-            )
+            mapped = model.map_states(llm_states[indices], all_ids[indices])
+            return F.mse_loss(mapped.float(), all_targets[indices].float())
 
     width = model.decoder_mapping.first.up.out_features
-    _regress(model.decoder_mapping, width, loss, len(all_ids), DECODER_TOKENS_PER_STEP, steps, seed, "decoder")
+    _regress("decoder", model.decoder_mapping, width, loss, len(all_ids), steps, seed)
     model.note_training(encoder_side=False)
 
 
 def _regress(
-    module: nn.Module,
-    width: int,
-    loss: Callable[[Tensor], Tensor],
-    num_tokens: int,
-    tokens_per_step: int,
-    steps: int,
-    seed: int,
-    side: str,
+    side: str, module: nn.Module, width: int, loss: Callable[[Tensor], Tensor], num_tokens: int, steps: int, seed: int
 ) -> None:
     """Minimises `loss` over the module's weights with Adam, on random batches of token indices."""
     was_trained = next(module.parameters()).requires_grad
@@ -123,7 +115,8 @@ def _regress(
     schedule = get_linear_schedule_with_warmup(optimizer, min(WARMUP_STEPS, steps // 2), steps)
     generator = torch.Generator().manual_seed(seed)
     for _ in trange(steps, desc=f"Warm-starting the {side} mapping"):
-        loss(torch.randint(num_tokens, (tokens_per_step,), generator=generator).to(parameters[0].device)).backward()
+        indices = torch.randint(num_tokens, (TOKENS_PER_STEP[side],), generator=generator)
+        loss(indices.to(parameters[0].device)).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
