@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,12 @@ from ..text.rendering import Job, TextOutput, Unit, render
 from ..text.spans import Range
 from .engines import Draft, Engines, OnStep
 from .requests import Chat, Messages, Request, is_chat, make_requests
-from .routing import CASCADE, DIRECT, MAPPINGS, RoutePlan, Router
+from .routing import CASCADE, DIRECT, MAPPINGS, ROUTES, RoutePlan, Router
 
 Answer = dict[str, Any]
 Reply = dict[str, TextOutput]
 """Holds a request's answer by language. It includes English unless every route skips English."""
 RETRY_SETTINGS = {"num_beams": 4}
-READERS = {MAPPINGS: "translator", CASCADE: "translator", DIRECT: "llm"}
 
 
 def answer_texts(
@@ -139,7 +138,8 @@ class Answerer:
         if route == MAPPINGS and not self.processor.split_sentences:
             start, end = stripped_range(text)
             return Layout(text, language, [(start, end)] if start < end else [], [])
-        return self.processor.layout(text, language, mapped_reader if route == MAPPINGS else READERS[route])
+        readers = {MAPPINGS: mapped_reader, CASCADE: "translator", DIRECT: "llm"}
+        return self.processor.layout(text, language, readers[route])
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         """Yields batches of request indices, each with a single input route. Empty texts are left out."""
@@ -164,13 +164,12 @@ class Answerer:
         for batch in tqdm(list(self._batches(requests)), "Answering", unit=" batches", disable=not self.progress):
             rows = [(index, language) for index in batch for language in llm_languages(requests[index])]
             drafts = self.draft([requests[index] for index, _ in rows], [language for _, language in rows])
-            owners, parts = [], []
+            parts = {}
             for (index, language), draft in zip(rows, drafts, strict=True):
                 replies[index][language] = TextOutput(draft.text.strip(), draft.truncated, draft.warnings)
                 if language == ENGLISH:
-                    owners.append(index)
-                    parts.append((draft, stripped_range(draft.text), requests[index].plans))
-            for index, written in zip(owners, self.write(parts), strict=True):
+                    parts[index] = draft, stripped_range(draft.text), requests[index].plans
+            for index, written in zip(parts, self.write(list(parts.values())), strict=True):
                 replies[index] |= written
         return replies
 
@@ -253,37 +252,32 @@ class Answerer:
     def write(self, parts: Sequence[tuple[Draft, Range, Sequence[RoutePlan]]]) -> list[Reply]:
         """Runs the output side, which writes a range of each English draft in its plans' other target languages."""
         replies: list[Reply] = [{} for _ in parts]
-        for route in (MAPPINGS, CASCADE, DIRECT):
-            owners, jobs = [], []
+        for route in ROUTES:
+            jobs = {}
             for index, (draft, part, plans) in enumerate(parts):
                 wanted = (plan for plan in plans if plan.output == route and not plan.skips_english)
                 if languages := list(dict.fromkeys(plan.target for plan in wanted if not is_english(plan.target))):
-                    owners.append(index)
                     layout = self.layout(draft.text, ENGLISH, route)
-                    jobs.append(Job(layout, languages, part, self.glossary, masks_numbers=route != MAPPINGS))
-            drafts = [parts[index][0] for index in owners]
-            for index, job, draft, row in zip(owners, jobs, drafts, self._render(jobs, route, drafts), strict=True):
+                    jobs[index] = Job(layout, languages, part, self.glossary, masks_numbers=route != MAPPINGS)
+            drafts = [parts[index][0] for index in jobs]
+            rendered = self._render(list(jobs.values()), route, drafts)
+            for (index, job), draft, row in zip(jobs.items(), drafts, rendered, strict=True):
                 replies[index] |= {tag: _after(draft, output) for tag, output in zip(job.languages, row, strict=True)}
         return replies
 
     def _render(self, jobs: Sequence[Job], route: str, drafts: Sequence[Draft] = ()) -> list[list[TextOutput]]:
+        def reads_states(unit: Unit) -> bool:
+            # The decoder mapping reads LLM states, which cannot hold placeholders, so masked units take the cascade.
+            return route == MAPPINGS and not unit.is_masked
+
         def translate(units: list[Unit]) -> list[list[TextOutput]]:
             engines = self._for_retries(units).engines
-            # The decoder mapping reads LLM states, which cannot hold placeholders, so masked units take the cascade.
-            decoded = [unit for unit in units if route == MAPPINGS and not unit.is_masked]
+            decoded, others = list(filter(reads_states, units)), filterfalse(reads_states, units)
             segments = [(drafts[unit.job], unit.start, unit.end) for unit in decoded]
             from_states = iter(engines.decode(segments, [unit.languages for unit in decoded]))
-            sentences = [
-                (unit.text, jobs[unit.job].layout.language, language)
-                for unit in units
-                if route != MAPPINGS or unit.is_masked
-                for language in unit.languages
-            ]
+            sentences = [(unit.text, jobs[unit.job].layout.language, tag) for unit in others for tag in unit.languages]
             from_text = iter((engines.translate_with_llm if route == DIRECT else engines.translate)(sentences))
-            return [
-                [next(from_states if route == MAPPINGS and not unit.is_masked else from_text) for _ in unit.languages]
-                for unit in units
-            ]
+            return [[next(from_states if reads_states(unit) else from_text) for _ in unit.languages] for unit in units]
 
         return render(jobs, translate, self.repair)
 

@@ -123,10 +123,8 @@ class Engines:
     def translate_with_llm(self, sentences: Sequence[Sentence]) -> list[TextOutput]:
         def run(batch: list[Sentence]) -> list[TextOutput]:
             texts, sources, targets = zip(*batch, strict=True)
-            drafts = self.generate_with_llm(
-                self.processor.for_bare_llm(texts, sources, targets, "translate"), translates=texts
-            )
-            return list(map(_translation_in, drafts))
+            inputs = self.processor.for_bare_llm(texts, sources, targets, "translate")
+            return list(map(_translation_in, self.generate_with_llm(inputs, translates=texts)))
 
         return _in_batches(run, sentences, [text for text, _, _ in sentences], self.llm_batch_size)
 

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from ..models.xbridge.configuration_xbridge import XBridgeConfig
 from ..models.xbridge.processing_xbridge import XBridgeProcessor
-from ..models.xbridge.vocabularies import EncoderVocabulary
-from ..text.languages import is_english, match_code
+from ..text.languages import checked_tag, is_english, match_code
 
 MAPPINGS, CASCADE, DIRECT = ROUTES = ("mappings", "cascade", "direct")
 SIDES = ("input", "output")
@@ -87,8 +86,8 @@ class Router:
         return True
 
     def _check_language(self, side: str, route: str, language: str) -> None:
-        if route == DIRECT:  # The base class accepts any valid language, whether or not the translator has it.
-            EncoderVocabulary.source_code(self.processor.encoder_vocabulary, language)
+        if route == DIRECT:  # The LLM gets any valid language, whether or not the translator has it.
+            checked_tag(language)
         elif (side, route) == ("input", MAPPINGS):
             self.processor.encoder_vocabulary.source_code(language)
         else:

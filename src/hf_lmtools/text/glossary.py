@@ -48,7 +48,7 @@ class Glossary:
 
     def as_instruction(self, language: str) -> str:
         """Returns the terms as a phrase for the system prompt of an LLM that answers in `language` itself."""
-        forms = ((each[ENGLISH], each.get(match_code(language, tuple(each)) or "")) for each in self.translated)
+        forms = ((each[ENGLISH], _form_in(each, language)) for each in self.translated)
         kept = [f'"{term}"' for term in self.kept]
         return ", ".join(kept + [f'"{own}" for "{term}"' for term, own in forms if own])
 
@@ -61,10 +61,7 @@ class Glossary:
     def spans(self, text: str, start: int, end: int, source: str, target: str) -> list[Span]:
         """Returns a span for each term in `text[start:end]`, with the form that a translation into `target` needs."""
         if (source, target) not in self._pairs:
-            pairs = (
-                [forms.get(match_code(tag, tuple(forms)) or "") for tag in (source, target)]
-                for forms in self.translated
-            )
+            pairs = ((_form_in(each, source), _form_in(each, target)) for each in self.translated)
             forms = {own.lower(): other for own, other in pairs if own and other}
             self._pairs[source, target] = _any_of(list(forms), regex.IGNORECASE), forms
         pattern, forms = self._pairs[source, target]
@@ -75,6 +72,10 @@ class Glossary:
                 form = form[0].upper() + form[1:]
             found.append(Span(match.start(), match.end(), Kind.TERM, form))
         return found
+
+
+def _form_in(forms: dict[str, str], language: str) -> str | None:
+    return forms.get(match_code(language, tuple(forms)) or "")
 
 
 def _is_text(value: object) -> bool:

@@ -67,6 +67,13 @@ def as_tag(language: str) -> str:
     return found.to_tag()
 
 
+def checked_tag(language: str) -> str:
+    """Returns the tag for a language's name or tag, and refuses a language that does not exist."""
+    if parse_tag(tag := as_tag(language)) is None:
+        raise ValueError(f"Unknown language {language!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
+    return tag
+
+
 def _language_named(name: str) -> Language | None:
     if name.casefold() in OTHER_NAMES:
         return Language.get(OTHER_NAMES[name.casefold()])

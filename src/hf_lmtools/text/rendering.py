@@ -12,7 +12,7 @@ import regex
 
 from .detection import detect_language, is_stray_english
 from .glossary import Glossary, Terms
-from .languages import as_tag, has_spaces, is_english, is_same_variety, parse_tag
+from .languages import as_tag, checked_tag, has_spaces, is_english, is_same_variety
 from .layout import Layout
 from .repair import Checked, Sentence, Slot
 from .spans import Range
@@ -163,9 +163,7 @@ def translate_document(
     if not isinstance(text, str):
         raise ValueError(f"`text` is a {type(text).__name__}. Pass one document as a string.")
     source, warning = detect_language(text) if src_lang is None else (as_tag(src_lang), None)
-    for tag in (source, target := as_tag(tgt_lang)):
-        if parse_tag(tag) is None:
-            raise ValueError(f"Unknown language {tag!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
+    source, target = checked_tag(source), checked_tag(as_tag(tgt_lang))
 
     def translate_units(units: list[Unit]) -> list[list[TextOutput]]:
         outputs = list(translate([unit.text for unit in units]))

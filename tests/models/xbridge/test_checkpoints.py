@@ -62,9 +62,9 @@ def test_a_checkpoint_holds_only_what_was_trained_and_names_the_rest(backbones, 
 def test_a_hub_backbone_is_pinned_to_its_commit(backbones, tmp_path, monkeypatch):
     requests, load = [], backbones_module._load
 
-    def fake_hub(role, name, revision, *options):
-        requests.extend([revision] * (name == "org/llm"))
-        model, record = load(role, backbones["llama"] if name == "org/llm" else name, revision, *options)
+    def fake_hub(role, name, dtype, unwrap, options):
+        requests.extend([options["revision"]] * (name == "org/llm"))
+        model, record = load(role, backbones["llama"] if name == "org/llm" else name, dtype, unwrap, options)
         return model, dataclasses.replace(record, name=name)
 
     monkeypatch.setattr(backbones_module, "_load", fake_hub)

@@ -64,13 +64,10 @@ def load_config(name: str, **options: Any) -> Any:
 
 def load_tokenizer(name: str, **options: Any) -> Any:
     """Loads a model's tokenizer. An adapter's own is preferred, since it may add tokens or change the chat template."""
-    config = None
-    if (base := base_of(name, options))[0] != name:
-        if find_file(name, "tokenizer_config.json", options):
-            config = load_config(name, **options)
-        else:
-            name, options = base
-    return AutoTokenizer.from_pretrained(name, **options, **{} if config is None else {"config": config})
+    base, base_options = base_of(name, options)
+    if base != name and find_file(name, "tokenizer_config.json", options):
+        return AutoTokenizer.from_pretrained(name, config=load_config(name, **options), **options)
+    return AutoTokenizer.from_pretrained(base, **base_options)
 
 
 def load_with_adapter(auto_class: Any, name: str, **options: Any) -> Any:

@@ -124,21 +124,11 @@ class Adaptable(PreTrainedModel):
     def has_adapter(self) -> bool:
         return "peft_config" in self.__dict__
 
-    @property
-    def peft_config(self) -> dict[str, Any]:
-        """Returns PEFT's configs. PEFT sets this after it wraps the modules, and deletes it when it unwraps them."""
-        if not self.has_adapter:
-            raise AttributeError("peft_config")
-        return self.__dict__["peft_config"]
-
-    @peft_config.setter
-    def peft_config(self, configs: dict[str, Any]) -> None:
-        self.__dict__["peft_config"] = configs
-        self._adapter_added()
-
-    @peft_config.deleter
-    def peft_config(self) -> None:
-        del self.__dict__["peft_config"]
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Notices a new adapter. PEFT sets `peft_config` after it wraps the modules, and deletes it on unwrapping."""
+        super().__setattr__(name, value)
+        if name == "peft_config":
+            self._adapter_added()
 
     def _adapter_added(self) -> None:
         """Gives each adapted layer that shares its weight a copy of its own, for the adapter to be merged into."""

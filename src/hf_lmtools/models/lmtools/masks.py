@@ -81,9 +81,8 @@ def locate(
         count, is_real = attention_mask.long().cumsum(1)[:, -length:] - 1, attention_mask[:, -length:].bool()
     position = count if position_ids is None else position_ids
     # A document's number is the count of real tokens before its position 0.
-    return TokenPositions(
-        (count - position).where(is_real, PADDING), position.where(is_real, 0), torch.zeros_like(count)
-    )
+    document = (count - position).where(is_real, PADDING)
+    return TokenPositions(document, position.where(is_real, 0), torch.zeros_like(count))
 
 
 def locate_keys(new: TokenPositions, attention_mask: Tensor | None, cached: Tensor | int, slots: int) -> TokenPositions:

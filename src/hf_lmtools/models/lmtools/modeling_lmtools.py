@@ -11,7 +11,7 @@ from transformers import Cache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
 from transformers.utils import can_return_tuple
 
-from ..common.padding import IGNORE_INDEX
+from ..common.padding import IGNORE_INDEX, unflatten
 from .backbone import LMToolsModel, LMToolsPreTrainedModel, accepts_past_key_values
 from .configuration_lmtools import LMToolsConfig
 from .generation_lmtools import BlockSampling
@@ -335,7 +335,7 @@ def masking_weights(is_target: Tensor, probability: float) -> Tensor:
     targets, so that on a CPU the same seed masks the same tokens however the texts are padded, packed or batched.
     """
     draws = torch.rand(int(is_target.sum()), device=is_target.device)
-    return _scatter_to_targets((draws < probability) / probability, is_target)
+    return unflatten((draws < probability) / probability, is_target)
 
 
 def diffusion_weights(is_target: Tensor, places: TokenPositions, block_size: int | None) -> Tensor:
@@ -354,8 +354,4 @@ def diffusion_weights(is_target: Tensor, places: TokenPositions, block_size: int
     shuffled = order_draws.argsort()
     rank = shuffled[block[shuffled].argsort(stable=True)] - first  # This permutes 0..n-1 within each block.
     masked_count = (count_draws[first] * size).long().clamp(max=size - 1) + 1
-    return _scatter_to_targets((rank < masked_count) * size / masked_count, is_target)
-
-
-def _scatter_to_targets(weights: Tensor, is_target: Tensor) -> Tensor:
-    return weights.new_zeros(is_target.shape).masked_scatter(is_target, weights)
+    return unflatten((rank < masked_count) * size / masked_count, is_target)

@@ -83,14 +83,14 @@ def load_backbone(
         raise ValueError(f"The {role} is a PeftModel. Pass its adapter's folder, or `merge_and_unload()` it first.")
     name = str(getattr(source, "name_or_path", source))
     name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
-    revision = options.pop("revision", None)
+    options.setdefault("revision", None)
     if name and not Path(name).is_absolute():
         lookup = {key: options[key] for key in ("cache_dir", "token", "local_files_only") if key in options}
-        resolved = resolve_revision(name, revision, **lookup)
-        revision = getattr(resolved, "resolved", resolved)
+        resolved = resolve_revision(name, options["revision"], **lookup)
+        options["revision"] = getattr(resolved, "resolved", resolved)
     unwrap = text_model_of if role == "llm" and not keeps_wrapper else lambda model: model
     if not isinstance(source, torch.nn.Module):
-        return _load(role, name, revision, dtype, unwrap, options)
+        return _load(role, name, dtype, unwrap, options)
     model = prepare_backbone(role, unwrap(source))
     if is_quantised(model):
         raise ValueError(
@@ -99,20 +99,14 @@ def load_backbone(
         )
     if name:  # The model may have changed since it was loaded, so the record comes from a fresh copy.
         with suppress(OSError, ValueError):
-            return model, _load(role, name, revision, model.dtype, unwrap, options)[1]
-    return model, BackboneRecord(name or None, revision, None, dtype_name(model.dtype))
+            return model, _load(role, name, model.dtype, unwrap, options)[1]
+    return model, BackboneRecord(name or None, options["revision"], None, dtype_name(model.dtype))
 
 
 def _load(
-    role: str,
-    name: str,
-    revision: str | None,
-    dtype: torch.dtype,
-    unwrap: Callable[[Any], Any],
-    options: dict[str, Any],
+    role: str, name: str, dtype: torch.dtype, unwrap: Callable[[Any], Any], options: dict[str, Any]
 ) -> tuple[PreTrainedModel, BackboneRecord]:
     """Loads a backbone by name, and checksums it both as it is published and as it is loaded."""
-    options = options | {"revision": revision}
     fetch_options = hub_options(options) | {"trust_remote_code": options.get("trust_remote_code")}
     config = load_config(name, **fetch_options)
     auto_class = _auto_class(role, config)
@@ -124,11 +118,10 @@ def _load(
     published = _drop_unused(role, unwrap(published.get_base_model() if is_peft_model(published) else published))
     checksum, embedding_checksum = _checksum(published), embedding_checksum_of(published)
     model = prepare_backbone(role, unwrap(merged(loaded)))
-    loaded_checksum = checksum if is_as_published else _checksum(model)
     model.came_with_adapter = is_peft_model(loaded) and is_quantised(model)
-    return model, BackboneRecord(
-        name, revision, checksum, dtype_name(model.dtype), False, embedding_checksum, loaded_checksum
-    )
+    record = BackboneRecord(name, options["revision"], checksum, dtype_name(model.dtype), False, embedding_checksum)
+    record.loaded_checksum = checksum if is_as_published else _checksum(model)
+    return model, record
 
 
 def _checksum(model: PreTrainedModel) -> str | None:

@@ -88,9 +88,8 @@ class XBridgeExecutor:
         """Returns the summed loss of `labels`, which hold the next token for each of the decoder's `ids`."""
         inputs = {"encoder_outputs": (memory,), "attention_mask": memory_mask, "decoder_input_ids": ids}
         logits = translator(**inputs, use_cache=False).logits
-        return ForwardResult(
-            F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum"), logits=logits
-        )
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        return ForwardResult(loss, logits=logits)
 
     def generate_with_decoder(
         self, translator: Any, ids: Tensor, memory: Tensor, memory_mask: Tensor, config: GenerationConfig, **kwargs: Any

@@ -48,10 +48,10 @@ class MappingBlock(nn.Module):
 class EncoderMapping(nn.Module):
     """Turns the encoder's states into input embeddings for the LLM."""
 
-    def __init__(self, encoder_width: int, llm_width: int, ratio: int, num_offsets: int, scale: float) -> None:
+    def __init__(self, config: XBridgeConfig, encoder_width: int, llm_width: int) -> None:
         super().__init__()
-        self.scale = scale
-        self.block = MappingBlock(encoder_width, ratio * encoder_width, llm_width)
+        self.scale, num_offsets = config.embedding_scale, config.num_prompt_offsets
+        self.block = MappingBlock(encoder_width, config.encoder_mapping_ratio * encoder_width, llm_width)
         self.boundary = nn.Parameter(torch.empty(llm_width))
         self.prompt_offsets = nn.Parameter(torch.empty(num_offsets, llm_width)) if num_offsets else None
 
@@ -167,13 +167,7 @@ class XBridgeForConditionalGeneration(XBridgePreTrainedModel, XBridgeGenerationM
 
         hidden_size = config.text_config.get_text_config().hidden_size
         embedding_width = config.embedding_width or hidden_size
-        self.encoder_mapping = EncoderMapping(
-            encoder_config.hidden_size,
-            embedding_width,
-            config.encoder_mapping_ratio,
-            config.num_prompt_offsets,
-            config.embedding_scale,
-        )
+        self.encoder_mapping = EncoderMapping(config, encoder_config.hidden_size, embedding_width)
         self.decoder_mapping = self.cross_attention = None
         if config.has_decoder:
             token_width = embedding_width if config.decoder_reads_tokens else None

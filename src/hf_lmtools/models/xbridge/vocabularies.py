@@ -13,7 +13,7 @@ from tokenizers.models import Unigram
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase, T5Tokenizer
 
-from ...text.languages import as_tag, parse_tag, resolve_code
+from ...text.languages import checked_tag, resolve_code
 from ..common.padding import pad_ids
 
 Texts = str | Sequence[str]
@@ -123,9 +123,7 @@ class EncoderVocabulary(Vocabulary):
 
     def source_code(self, tag: str) -> str:
         """Returns the encoder's code for a source language, and refuses a language that it does not know."""
-        if parse_tag(as_tag(tag)) is None:
-            raise ValueError(f"Unknown language {tag!r}. Use its name, or an ISO tag such as 'de' or 'pt-BR'.")
-        return as_tag(tag)
+        return checked_tag(tag)
 
     def source_frame(self, tag: str) -> tuple[list[int], list[int]]:
         """Returns the special token ids that go before and after a source text."""
