@@ -33,7 +33,7 @@ def replays(monkeypatch):
         monkeypatch.setattr(stack_graphs, "DEVICES", ("cpu",))
         monkeypatch.setattr(stack_graphs, "GraphPool", RerunningPool)
         monkeypatch.setattr("hf_lmtools.runtime.compiling.compiled", lambda function, *_: function)
-        monkeypatch.setattr("hf_lmtools.runtime.cross_entropy.compiled", lambda function: function)
+        monkeypatch.setattr("hf_lmtools.runtime.cross_entropy.compiled", lambda function, **_: function)
     monkeypatch.setattr(stack_graphs, "TOKEN_STEP", 31)
     calls, run = [], stack_graphs._Passes.run_forward
     monkeypatch.setattr(stack_graphs._Passes, "run_forward", lambda *arguments: calls.append(run(*arguments)))
