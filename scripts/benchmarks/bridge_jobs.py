@@ -1,4 +1,4 @@
-"""What people do with a bridge, through each interface that offers it."""
+"""Holds the jobs of the `interfaces` suite: each use of a bridge, through each interface that offers it."""
 
 import contextlib
 import functools
@@ -34,11 +34,13 @@ class Jobs:
         self.bridge, self.data = bridge, data
         # Random weights never end a text, so all interfaces are given one length.
         self.limit = {"max_new_tokens": RANDOM_TOKENS} if is_random else {}
+        # All their sentences would also fail the checks, and be translated a second time.
+        self.translating = TRANSLATING | ({"repair": False} if is_random else {})
 
     @functools.cached_property
     def pipe(self) -> Any:
         pipe = pipeline("xbridge", model=self.bridge)
-        pipe.model.compiling.enabled = False  # or later cases would gain from the training that earlier ones added up
+        pipe.model.compiling.enabled = False  # Otherwise earlier cases' training would make later ones compile.
         return pipe
 
     @functools.cached_property
@@ -58,7 +60,7 @@ class Jobs:
         return hf_lmtools.read_corpus(self.data, ["de", "fr"]).select(range(count))
 
     def rate(self, job: str, count: int, unit: str = "sentences", loads: bool = False, **options: Any) -> Measurement:
-        """A job that `loads` finds nothing in memory."""
+        """Times a job on `count` sentences. With `loads`, it starts with no model in memory."""
         work, corpus, counts = partial(getattr(self, job), **options), self.corpus(count), []
 
         def warm_up() -> None:
@@ -99,11 +101,15 @@ class Jobs:
         return lambda: [work for each in made for work in generation_work(model, *each)]
 
     def by_pipeline(self, corpus: Any, languages: list[str]) -> None:
-        self.pipe(corpus.sources["de"], tgt_langs=languages, **TRANSLATING, **self.limit, decoder_kwargs=self.limit)
+        self.pipe(
+            corpus.sources["de"], tgt_langs=languages, **self.translating, **self.limit, decoder_kwargs=self.limit
+        )
 
     def by_command(self, corpus: Any, languages: list[str]) -> None:
         files = {"model": self.bridge, "input": self.file_of(corpus.sources["de"])}
-        run_command("generate", **files, tgt_lang=",".join(languages), **TRANSLATING, **self.limit, decoder=self.limit)
+        run_command(
+            "generate", **files, tgt_lang=",".join(languages), **self.translating, **self.limit, decoder=self.limit
+        )
 
     def by_evaluation(self, corpus: Any, languages: list[str]) -> None:
         flags = {"model": self.bridge, "data": self.data, "max_rows": len(corpus), "decoder": self.limit, **self.limit}
@@ -114,7 +120,7 @@ class Jobs:
         assert answer["generated_text"].count("\n\n") == len(corpus) - 1
 
     def paragraphs(self, corpus: Any, argument: str) -> dict[str, Any]:
-        options = {"tgt_lang": "fr", "decoder_kwargs": self.limit, **self.limit, **TRANSLATING}
+        options = {"tgt_lang": "fr", "decoder_kwargs": self.limit, **self.limit, **self.translating}
         return {argument: "\n\n".join(corpus.sources["de"]), **options}
 
     def first_segment(self, count: int) -> Measurement:
@@ -161,7 +167,7 @@ class Jobs:
         return hf_lmtools.TranslationRows(self.corpus(TRAINING_BATCH * TRAINING_STEPS // 2))
 
     def train_by_loop(self) -> Measurement:
-        """On batches made beforehand. Like the other two, it is timed in its second epoch."""
+        """Trains on batches that are made beforehand. Like the other two, it is timed in its second epoch."""
         model, rows = self.pipe.model.set_stage(1).train(), self.training_rows()
         collator = hf_lmtools.XBridgeCollator(self.pipe.processor)
         loader = torch.utils.data.DataLoader(rows, TRAINING_BATCH, shuffle=True, collate_fn=collator)

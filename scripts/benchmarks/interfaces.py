@@ -1,4 +1,4 @@
-"""One job through each interface that people call, from text to text."""
+"""Times the same jobs through each interface that users call, from text to text."""
 
 import atexit
 import shutil
@@ -29,7 +29,7 @@ def jobs_for(args: Any) -> Jobs:
 
 
 def python(code: str) -> Measurement:
-    """Its memory is not measured: a child's peak starts at its parent's."""
+    """Times a new Python process. Its memory is not measured, since a child's peak starts at its parent's."""
     run = partial(subprocess.run, [sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
     return replace(timed(run, run).measurement(1, "calls"), peak_gib=None)
 

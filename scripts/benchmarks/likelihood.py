@@ -1,4 +1,4 @@
-"""Scoring texts, beside the direct reading of TUBE's paper and a loop that evaluates one state a call."""
+"""Times likelihoods, beside the direct reading of TUBE's paper and a loop that evaluates one state per call."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def texts(count: int, length: int) -> torch.Tensor:
 
 @torch.no_grad()
 def sampled_orders(model: Any, rows: torch.Tensor) -> None:
-    """One full pass with full logits a step, all of a block's orders in one batch."""
+    """Makes one full pass with full logits per step, with all of a block's orders in one batch."""
     every = torch.arange(ORDERS, device=DEVICE)
     for ids in rows.to(DEVICE):
         for start in range(0, len(ids), BLOCK):
@@ -51,7 +51,7 @@ def sampled_orders(model: Any, rows: torch.Tensor) -> None:
 
 @torch.no_grad()
 def one_state_per_call(model: Any, rows: torch.Tensor, stride: int) -> None:
-    """Over a cached prefix. It takes every `stride`-th state, since all take equally long."""
+    """Evaluates states over a cached prefix. It takes every `stride`-th state, since all take equally long."""
     rows, cache = rows.to(DEVICE), DynamicCache()
     states = (torch.arange(2**BLOCK - 1, device=DEVICE)[:, None] >> torch.arange(BLOCK, device=DEVICE) & 1).bool()
     for block in rows.split(BLOCK, dim=1):
@@ -74,7 +74,7 @@ def package(model: Any, rows: torch.Tensor, compile: bool = False, **options: An
 
 
 def needed_work(model: Any, length: int) -> Work:
-    """For a token of the text. A state reads its window, or its block alone over a cache, and scores what is masked."""
+    """Returns the work per text token. A state reads its window, or its block over a cache, and scores the masks."""
     body, head = weights_in(model), head_of(model)
     if model.can_generate() and getattr(model.config, "objective", "causal") == "causal":
         return Work(2 * (body + head), DTYPE)
@@ -102,7 +102,7 @@ def cases(args: Any) -> Iterator[Case]:
         yield Case(f"{label}: exact", partial(rate, package, *size, block_size=BLOCK), baseline)
     stride, size = 15, ("diffusion", LOOP_TEXTS, LONG)
     loop = partial(rate, one_state_per_call, *size, share=1 / stride, stride=stride)
-    yield Case(baseline := "blocks of 8: one state a call", loop)
+    yield Case(baseline := "blocks of 8: one state per call", loop)
     yield Case("blocks of 8: exact", partial(rate, package, *size), baseline)
     if ON_GPU:
         yield Case(

@@ -1,4 +1,4 @@
-"""The least time that a job could take: its matrix products at the machine's best rate, or the reading of weights."""
+"""Finds the least time that a job could take, from the machine's best rates for matrix products and memory."""
 
 import os
 import timeit
@@ -26,7 +26,7 @@ class Work:
 
 
 def weights_in(model: nn.Module) -> int:
-    """Those of its linear layers, without the head."""
+    """Counts the weights of a model's linear layers, without the head."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D) and layer is not head)
     return sum(layer.weight.numel() for layer in layers)
@@ -53,7 +53,7 @@ class Limits:
         )
 
         def best(operation: Callable[[], torch.Tensor]) -> float:
-            """Over two seconds, since a shared machine has slow spells."""
+            """Returns the best time within two seconds, since a shared machine has slow spells."""
             timer, times = timeit.Timer(lambda: operation().flatten()[0].item()), []
             while sum(times) < seconds_each:
                 times.append(timer.timeit(1))

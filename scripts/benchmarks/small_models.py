@@ -1,4 +1,4 @@
-"""Training and generating with the small family, beside GPT-2 of the same shape."""
+"""Times the small family's training and generation, beside a GPT-2 of the same shape."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -46,7 +46,7 @@ def rows(packed: bool) -> list[dict[str, torch.Tensor]]:
 
 
 def flops_per_token(model: Any) -> float:
-    """Of a forward pass, without attention. The masked objectives score only some tokens, and one reads each twice."""
+    """Counts a forward pass without attention. Masked objectives score few tokens, and diffusion reads each twice."""
     config = model.config
     reads, scores = {"masked": (1, 0.15), "block_diffusion": (2, 0.5)}.get(getattr(config, "objective", ""), (1, 1))
     return 2 * (reads * weights_in(model) + scores * VOCAB * WIDTH)
@@ -71,7 +71,7 @@ def train(
 
 
 def train_by_command() -> Measurement:
-    """Its steps alone, on documents of 300 words on average; reading them is part of the warm-up."""
+    """Times the command's steps, on documents of 300 words on average. Reading them counts as warm-up."""
     random, vocabulary = np.random.default_rng(0), np.array(words(VOCAB))
 
     def run(shared: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Backbones with random weights: Llama-3-8B's and NLLB-1.3B's shapes on a GPU, and small ones on a CPU."""
+"""Makes backbones with random weights: Llama-3-8B's and NLLB-1.3B's shapes on a GPU, and small ones on a CPU."""
 
 import string
 from itertools import chain, count, islice, product
@@ -36,13 +36,13 @@ def backbones() -> dict[str, Any]:
 
 
 def words(number: int) -> list[str]:
-    """The shortest strings of letters."""
+    """Returns the shortest strings of letters."""
     every = chain.from_iterable(product(string.ascii_lowercase, repeat=length) for length in count(1))
     return list(map("".join, islice(every, number)))
 
 
 def word_pieces(size: int) -> dict[str, Any]:
-    """A BPE in which each of `words` is a token."""
+    """Returns a BPE in which each of `words` is a token."""
     letters = [*SPECIALS, SPACE, *string.ascii_letters, *string.punctuation]
     pieces = [SPACE + word for word in words(size - len(letters))]
     vocab = {piece: index for index, piece in enumerate(letters + pieces)}
@@ -50,7 +50,7 @@ def word_pieces(size: int) -> dict[str, Any]:
 
 
 def save_bridge(folder: Path) -> None:
-    """Into `folder/bridge`, with its backbones beside it."""
+    """Saves a bridge in `folder/bridge`, with its backbones beside it."""
     pieces = Tokenizer(models.BPE(**word_pieces(LLM[0]), unk_token="<unk>"))
     pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     codes = list(CODES.values())
@@ -67,7 +67,7 @@ def save_bridge(folder: Path) -> None:
 
 
 def save_text(folder: Path, sentences: int) -> None:
-    """Into `folder/text.en` and so on. A sentence is about equally long in all languages."""
+    """Writes `folder/text.en` and so on. A sentence is about equally long in all languages."""
     random, vocabulary = np.random.default_rng(0), np.array(words(COMMON_WORDS))
     lengths = (MEDIAN_WORDS * random.lognormal(0, SIGMA, sentences)).clip(3, 80)
     for language in ("en", "de", "fr"):

@@ -1,4 +1,4 @@
-"""Cases, and clocks that wait for the device."""
+"""Defines a benchmark case, and times it with clocks that wait for the GPU."""
 
 import contextlib
 import gc
@@ -41,9 +41,9 @@ class Measurement:
     unit: str
     seconds: float
     peak_gib: float | None
-    """On a GPU, allocated during the timed part; on a CPU, the most that the case's process ever held."""
+    """On a GPU, the most memory in use during the timed part. On a CPU, the most that the process ever held."""
     warm_up_seconds: float
-    """Of the untimed first calls, which do any compiling."""
+    """The duration of the first calls, which compile and capture, and do not count."""
     work: Sequence[Work]
 
 
@@ -69,13 +69,19 @@ def now() -> float:
 
 
 def apart(job: Callable[[], Any]) -> Any:
-    """On a CPU, in a process of its own, so that its memory is its own."""
+    """Runs a job. On a CPU it gets a process of its own, so that its peak memory can be measured."""
     gc.collect()
     if ON_GPU or IS_TINY:
         torch.cuda.empty_cache()
         return job()
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(job).result()
+
+
+def held_by_graphs() -> int:
+    """Returns the bytes that CUDA graphs keep for their activations, which torch does not count as allocated."""
+    pooled = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
+    return sum(each["total_size"] - each["allocated_size"] for each in pooled)
 
 
 class Stopwatch:
@@ -90,7 +96,7 @@ class Stopwatch:
     def stop(self) -> None:
         self.seconds = now() - self.started
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        self.peak_gib = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 2**30
+        self.peak_gib = (torch.cuda.max_memory_allocated() + held_by_graphs() if ON_GPU else resident) / 2**30
 
     def measurement(self, items: float, unit: str, *work: Work) -> Measurement:
         warm_up = self.started - self.created
@@ -98,7 +104,7 @@ class Stopwatch:
 
 
 def timed(warm_up: Callable[[], object], work: Callable[[], object]) -> Stopwatch:
-    """A run in which a new shape had to be compiled counts as warm-up too."""
+    """Times `work`. A run in which a new shape had to be compiled counts as warm-up, and is repeated."""
     watch, graphs = Stopwatch(), None
     warm_up()
     while graphs != (graphs := counters["stats"]["unique_graphs"]):
@@ -127,7 +133,7 @@ def timed_training(run: Callable[[dict[str, Any]], object], warm_up_steps: int, 
 
 
 def run_command(*words: str, **flags: Any) -> None:
-    """In this process, so that the import is timed only once, in a case of its own."""
+    """Runs a command in this process, since the import is timed in a case of its own."""
     values = (value if isinstance(value, str | Path) else json.dumps(value) for value in flags.values())
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         assert main([*words, *(f"--{name}={value}" for name, value in zip(flags, values, strict=True))]) == 0

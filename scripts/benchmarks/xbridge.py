@@ -1,4 +1,4 @@
-"""Training and generating with a bridge, on ready batches of ids."""
+"""Times a bridge's training and generation, on batches of ids that are made beforehand."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ def bridge() -> Any:
 
 
 def draw_lengths(count: int, workload: str, seed: int = 0) -> list[list[int]]:
-    """Each row's tokens of source, prompt, English answer and target."""
+    """Returns each row's token counts for the source, the prompt, the English answer and the target."""
     *medians, sigma = WORKLOADS[workload]
     random = np.random.default_rng(seed)
     size = random.lognormal(0, sigma, count).clip(0.15, 4)
@@ -42,7 +42,7 @@ def draw_lengths(count: int, workload: str, seed: int = 0) -> list[list[int]]:
 
 
 def make_batch(lengths: list[list[int]], languages: int = 1) -> Batch:
-    """No two prompts share a token, so nothing is gained from a common start."""
+    """No two prompts share a token, so nothing is gained from a shared prefix."""
     sources, prompts, answers, targets = zip(*lengths, strict=True)
 
     def texts(sizes: Any) -> list[list[int]]:
@@ -64,8 +64,12 @@ def shuffled_batches(workload: str, size: int, seed: int = 0) -> list[Batch]:
 
 
 def warm_up_batches(workload: str, size: int) -> list[Batch]:
-    """Of other lengths than the timed ones: a CPU builds a kernel for each new shape, and real batches bring those."""
-    return shuffled_batches(workload, size, seed=1)[:2]
+    """Returns batches that leave the timed ones with the costs that they would have in a long run.
+
+    A CPU builds a kernel for each new length, so it warms up on other lengths. A GPU captures a CUDA graph for each of
+    a few sizes, all of which a long run soon has, so it warms up on the same lengths.
+    """
+    return shuffled_batches(workload, size) if ON_GPU else shuffled_batches(workload, size, seed=1)[:2]
 
 
 def on_device(batch: Batch) -> Batch:
@@ -98,7 +102,7 @@ def training_work(model: Any, batches: list[Batch], epochs: int = 1) -> Work:
 def train(
     stage: int, workload: str, size: int, epochs: int = 1, compile: bool = True, padded: bool = False
 ) -> Measurement:
-    """Compiled by default, as any run of several minutes is."""
+    """Times training steps. The layers are compiled by default, as in any run of several minutes."""
     model, batches = prepared(stage, compile).train(), list(map(on_device, shuffled_batches(workload, size)))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-5, fused=True)
 
@@ -115,13 +119,13 @@ def train(
 
 
 def train_with_trainer(stage: int, workload: str, size: int) -> Measurement:
-    batches = shuffled_batches(workload, size)
+    warm_up, batches = warm_up_batches(workload, size), shuffled_batches(workload, size)
 
     def run(shared: dict[str, Any]) -> None:
         args = XBridgeTrainingArguments(**shared, per_device_train_batch_size=1, train_sampling_strategy="sequential")
-        XBridgeTrainer(prepared(stage, True), args, itemgetter(0), warm_up_batches(workload, size) + batches).train()
+        XBridgeTrainer(prepared(stage, True), args, itemgetter(0), warm_up + batches).train()
 
-    watch = timed_training(run, 2, STEPS)
+    watch = timed_training(run, len(warm_up), STEPS)
     return watch.measurement(size * STEPS, "examples", training_work(bridge(), batches))
 
 
@@ -129,7 +133,7 @@ def generate(size: int, languages: int, compile: bool = False, padded: bool = Fa
     model, batch = prepared(1, compile).eval(), on_device(make_batch(draw_lengths(size, "problems"), languages))
 
     def work(tokens: int = NEW_TOKENS) -> None:
-        decoder = {"max_new_tokens": tokens, "eos_token_id": TRANSLATOR[0]}  # past the vocabulary: no text ends early
+        decoder = {"max_new_tokens": tokens, "eos_token_id": TRANSLATOR[0]}  # No token has this id, so no row ends.
         if padded:
             ids = padded_bridge.generate(model, batch, tokens, decoder)
         else:
@@ -142,7 +146,7 @@ def generate(size: int, languages: int, compile: bool = False, padded: bool = Fa
 
 
 def generation_work(model: Any, batch: Batch, english_mask: torch.Tensor, written_mask: torch.Tensor) -> list[Work]:
-    """The prompts' shared start counts once."""
+    """Counts the work that generation needs. The prompts' shared prefix counts once."""
     prompts = batch["prompt_ids"], batch["prompt_token_types"], batch["prompt_attention_mask"]
     read = model.executor.prompt_tokens(*prompts) * weights_in(model.llm)
     read += int(batch["attention_mask"].count_nonzero()) * weights_in(model.translator.get_encoder())
