@@ -22,6 +22,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each training phase ends with a collection, which would otherwise walk all the imported libraries.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report the frozen objects as leaks when Python exits.
+
+
 @pytest.fixture(scope="session")
 def backbones(tmp_path_factory):
     return Backbones(tmp_path_factory.mktemp("backbones"))

@@ -23,6 +23,7 @@ def lines_in(folder):
     return list(map(json.loads, (folder / "out.jsonl").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_the_cpu_twin_runs_the_gpu_tests_and_every_suite(tmp_path):
     result = check(tmp_path, "--cpu")
     assert result.returncode == 0, result.stderr[-4000:]

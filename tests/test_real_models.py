@@ -35,6 +35,7 @@ def bridge(shared, tmp_path_factory):
     return pipeline("xbridge", model=recipe.output_dir)
 
 
+@pytest.mark.slow
 def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(bridge, shared):
     assert len(bridge.model.config.backbones["llm"]["revision"]) == 40
     text = read_corpus(shared / "data/multi30k/val", ["de", "fr"]).select(range(32))
@@ -47,6 +48,7 @@ def test_a_briefly_trained_bridge_writes_a_language_it_never_saw(bridge, shared)
     assert bleu(plain, text.sources["fr"], "en").value > 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [None, "mappings"])
 def test_what_users_type_comes_back_whole(bridge, route):
     assert_all_survives(bridge, route=route)
