@@ -37,6 +37,7 @@ def test_every_shipped_recipe_trains(backbones, tmp_path, capsys, config):
     assert "100%" in printed.err and "' -> " in printed.err
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_two_processes(backbones, tmp_path):
     flags = [f"--translator={backbones['nllb']}", f"--llm={backbones['llama']}", f"--data={write_corpus(tmp_path)}"]
     flags += [f"--output_dir={tmp_path}/out", "--training.use_cpu=true", "--json", *BRIEF, "--languages", "de", "fr"]

@@ -102,6 +102,7 @@ def test_a_guided_block_meets_the_same_calls_at_any_batch_size():
     torch.testing.assert_close(*calls.values(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(tmp_path):
     run_on_two_processes("-m", "tests.likelihood.two_processes", tmp_path)
     expected = two_processes.score()

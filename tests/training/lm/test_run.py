@@ -82,6 +82,7 @@ def test_a_resumed_run_ends_on_the_same_weights(tmp_path, monkeypatch, objective
         train_lm(make_recipe(tmp_path / "cut", **options))
 
 
+@pytest.mark.slow
 def test_a_dataloader_worker_gives_the_same_weights(tmp_path):
     """Workers start by forkserver or spawn, so the packed text must be picklable."""
     trainings = ({"use_cpu": True, "dataloader_num_workers": workers} for workers in (0, 1))
@@ -121,6 +122,7 @@ def test_every_shipped_recipe_trains(backbones, tmp_path, text_file, capsys, con
     assert saved["use_cache"] and saved["block_size"] == (8 if "diffusion" in config.name else None)
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_two_processes(tmp_path, text_file):
     flags = [f"--data={text_file}", f"--output_dir={tmp_path}/out", "--objective=masked", "--training.use_cpu=true"]
     printed = run_on_two_processes(

@@ -36,12 +36,14 @@ def two_processes(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_one_process_step_under_every_head(two_processes, tmp_path):
     expected = {head: after_one_step(tmp_path, head=head, per_device_train_batch_size=8) for head in HEADS}
     for rank in (0, 1):
         assert_close(torch.load(two_processes / f"rank{rank}.pt"), expected | {"loop": expected["corrected"]})
 
 
+@pytest.mark.slow
 def test_fsdp2_takes_muons_one_process_steps_resumes_and_saves_ordinary_models(two_processes, tmp_path, monkeypatch):
     monkeypatch.setattr(muon, "fast_dtype", lambda device: torch.float32)  # bf16 would round the two apart
     expected = {head: after_muon_steps(tmp_path / head, head, 8) for head in HEADS}

@@ -51,6 +51,7 @@ def test_a_long_run_is_compiled_from_its_first_step_and_takes_the_same_one(
     assert_close(trained(model), after_reference_steps(backbones, 1))
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_steps_of_one(backbones, tmp_path):
     backbones.bridge()
     run_on_two_processes("-m", "tests.training.xbridge.two_processes", backbones.root, tmp_path)
@@ -245,6 +246,7 @@ def test_a_bad_row_stops_training_before_the_first_step(backbones, tmp_path, fau
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.slow
 def test_a_persistent_dataloader_worker_gives_the_same_steps(backbones, tmp_path):
     """Workers start by forkserver or spawn, so the rows, the collator and its processor must be picklable."""
     model, processor = backbones.bridge()
