@@ -90,7 +90,6 @@ def test_bad_input_names_its_cause_and_remedy(backbones, arguments, message):
         make(backbones, llm="gpt2")(**arguments)
 
 
-@pytest.mark.slow
 def test_it_can_be_sent_to_dataloader_workers(backbones):
     processor = make(backbones)
     assert_close(batch_of(pickle.loads(pickle.dumps(processor))), batch_of(processor))
