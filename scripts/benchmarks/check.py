@@ -18,7 +18,6 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).parents[2]
-GPU_TESTS = ("tests/runtime/test_stack_graphs.py", "tests/test_gpu.py")
 # For each suite, the cases that the manual's tables rest on. Their baselines run too.
 HEADLINES = {
     "xbridge": r"^(stage ., \w+, batch \d+(, three epochs)?|generate, .*\(s\))$",
@@ -36,7 +35,9 @@ def run_tests(run: Any) -> dict[str, Any]:
             if find_spec("xdist") and torch.cuda.is_available()
             else []
         )
-        status = run("-m", "pytest", *GPU_TESTS, *workers, f"--junitxml={report}", "--tb=short", OMP_NUM_THREADS="1")
+        status = run(
+            "-m", "pytest", "tests/test_gpu.py", *workers, f"--junitxml={report}", "--tb=short", OMP_NUM_THREADS="1"
+        )
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
     failed = [case.get("name") for case in cases if case.find("failure") is not None or case.find("error") is not None]
     skipped = sum(case.find("skipped") is not None for case in cases)

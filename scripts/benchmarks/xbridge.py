@@ -64,12 +64,8 @@ def shuffled_batches(workload: str, size: int, seed: int = 0) -> list[Batch]:
 
 
 def warm_up_batches(workload: str, size: int) -> list[Batch]:
-    """Returns batches that leave the timed ones with the costs that they would have in a long run.
-
-    A CPU builds a kernel for each new length, so it warms up on other lengths. A GPU captures a CUDA graph for each of
-    a few sizes, all of which a long run soon has, so it warms up on the same lengths.
-    """
-    return shuffled_batches(workload, size) if ON_GPU else shuffled_batches(workload, size, seed=1)[:2]
+    """Returns batches of other lengths than the timed ones, since a CPU builds a kernel for each new shape."""
+    return shuffled_batches(workload, size, seed=1)[:2]
 
 
 def on_device(batch: Batch) -> Batch:

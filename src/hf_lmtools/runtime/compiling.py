@@ -54,15 +54,14 @@ class Compiling:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], dynamic: bool | None = None, tunes: bool = False) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """Returns `function` under `torch.compile`, with settings that hold for it alone, or plain if that fails.
 
     Args:
         function: may be called twice with its first arguments, and must allow that.
         dynamic: makes the first graph serve all sizes, where by default the second does.
-        tunes: searches for each GPU kernel's best block sizes, which takes a few seconds.
     """
-    graphs = torch.compile(function, dynamic=dynamic, options={"coordinate_descent_tuning": tunes})
+    graphs = torch.compile(function, dynamic=dynamic)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         # Without the guards, a graph from a layer with no hooks would skip those of another layer.

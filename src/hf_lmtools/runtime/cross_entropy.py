@@ -44,7 +44,7 @@ def chunked_cross_entropy(
     chunks = list(zip(*(rows.split(chunk_rows) for rows in (hidden, targets, weights)), strict=True))
     trained = [parameter for parameter in head_parameters if parameter.requires_grad]
     if torch.is_grad_enabled() and (hidden.requires_grad or trained):
-        differentiate = compiled(_fused_gradient_and_loss, tunes=True) if compile else _gradient_and_loss
+        differentiate = compiled(_fused_gradient_and_loss) if compile else _gradient_and_loss
         return _GradientInForward.apply(head, differentiate, chunks, hidden, *trained)
     loss = compiled(_loss) if compile else _loss
     return torch.stack([loss(head(states), *wanted) for states, *wanted in chunks]).sum()

@@ -3,8 +3,8 @@
 import gc
 import threading
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,30 +23,16 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
-class GraphPool:
-    """Captures CUDA graphs that share their memory, so that replaying one overwrites what another left there."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
-        self.last_graph: torch.cuda.CUDAGraph | None = None
-
-    def capture[Output](self, function: Callable[[], Output]) -> tuple[Callable[[], None], Output]:
-        """Returns a call that replays `function`, and the output that each replay fills. No kernel runs yet."""
-        graph = torch.cuda.CUDAGraph()
-        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
-        # `torch.cuda.graph` would empty the allocator, which takes longer than the capture.
-        with _capture_lock, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
-            graph.capture_begin(self.last_graph.pool() if self.last_graph else None, capture_error_mode="thread_local")
-            collects = gc.isenabled()
-            gc.disable()  # The collector may destroy an earlier graph at any moment, which would abort this capture.
-            try:
-                output = function()
-            finally:
-                if collects:
-                    gc.enable()
-                graph.capture_end()
-        self.last_graph = graph
-        return graph.replay, output
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may destroy an earlier graph at any moment, and CUDA then aborts the capture of this one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Replay:
@@ -59,19 +45,20 @@ class Replay:
 
     def __init__(self, enabled: bool = True) -> None:
         self.trials_left = MAX_TRIALS if enabled and CUDA_GRAPHS not in turned_off else 0
-        self.replay: Callable[[], None] | None = None
+        self.graph: torch.cuda.CUDAGraph | None = None
         self.can_capture = False
 
     def __call__(self, function: Step, value: Tensor) -> Any:
-        if self.can_capture and self.replay is None:
-            try:
-                self._capture(function, value.clone())
-            except Exception as error:  # A capture runs no kernel, so the plain call below can take its place.
-                self.can_capture, self.trials_left = False, 0
-                turn_off(CUDA_GRAPHS, error)
-        if self.replay is not None:
+        if self.can_capture and self.graph is None:
+            with _capture_lock, _no_collection(), torch.cuda.device(value.device):
+                try:
+                    self._capture(function, value.clone())
+                except Exception as error:  # A capture runs no kernel, so the plain call below can take its place.
+                    self.can_capture, self.trials_left = False, 0
+                    turn_off(CUDA_GRAPHS, error)
+        if self.graph is not None:
             self.input.copy_(value)
-            self.replay()
+            self.graph.replay()
             return self.output
         if value.is_cuda and self.trials_left:
             with _capture_lock:
@@ -92,7 +79,14 @@ class Replay:
 
     def _capture(self, function: Step, value: Tensor) -> None:
         # A finished graph's memory goes back only when the allocator is emptied, so each takes over the last one's.
-        pools = vars(_of_this_thread).setdefault("pools", {})
-        pool = pools[value.device] = pools.get(value.device) or GraphPool(value.device)
-        self.input = value
-        self.replay, self.output = pool.capture(partial(function, value))
+        earlier = vars(_of_this_thread).setdefault("by_device", {})
+        stream, last_graph = earlier.get(value.device) or (torch.cuda.Stream(), None)
+        self.input, graph = value, torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # `torch.cuda.graph` would empty the allocator, which is slow.
+            graph.capture_begin(last_graph and last_graph.pool(), capture_error_mode="thread_local")
+            try:
+                self.output = function(value)
+            finally:
+                graph.capture_end()
+        self.graph, earlier[value.device] = graph, (stream, graph)

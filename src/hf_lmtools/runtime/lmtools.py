@@ -27,7 +27,7 @@ from .onednn import with_blocked_weights
 
 MIN_FLEX_HEAD_WIDTH = 16
 ALIGNED_VOCABULARY = 64  # A GPU runs at a fraction of its speed on 50,257 columns.
-COMPILED_GPU_LOGITS = 420_000_000  # This many at once take 1.6 GiB, with their gradient and no fp32 copy.
+COMPILED_GPU_LOGITS = 210_000_000  # This many at once take under a GiB, with their gradient and no fp32 copy.
 
 
 class FastLMToolsExecutor(LMToolsExecutor):

@@ -70,12 +70,6 @@ class Packing:
         keys = to_grid[mask] if shared else None
         return cls(distinct.flatten().nonzero()[:, 0], to_grid, mask, is_causal, starts, keys, key_starts)
 
-    def padded_to(self, rows: int, longest: int, tokens: int) -> "Packing":
-        """Returns a packing of exactly this size. Its extra rows follow the real ones, and share the extra tokens."""
-        real = nn.functional.pad(self.mask, (0, longest - self.mask.shape[1]))
-        by_column = torch.arange(longest * (rows - len(real)), device=real.device).view(longest, -1).T
-        return Packing.of(torch.cat([real, by_column < tokens - len(self.to_packed)]), self.is_causal)
-
     def pack(self, grid: Tensor) -> Tensor:
         # The batch dimension comes first, since a compiled layer would need a second graph for a view.
         return grid.flatten(0, 1)[None].index_select(1, self.to_packed)

@@ -29,7 +29,6 @@ from .fallback import works
 from .heads import has_separable_head, head_of, head_parameters
 from .onednn import with_blocked_weights
 from .packing import PACKED_ATTENTION, Packing, can_pack, enable_packing, shared_length, unread_mask, with_stack
-from .stack_graphs import Rows, replay_stack
 from .xbridge_decoding import LLMDecoding, StackDecoding, TranslatorDecoding
 
 PACKABLE_TRANSLATORS = ("m2m_100", "mbart")
@@ -156,7 +155,8 @@ class FastXBridgeExecutor(XBridgeExecutor):
                 return decoder(input_ids=ids, **inputs, use_cache=False).last_hidden_state[is_labelled]
             packing = Packing.of(is_labelled.flip(1).cumsum(1).flip(1) > 0, is_causal=True)
             keys = Packing.of(memory_mask.bool(), is_causal=False)
-            return self._run_packed(decoder, ids, packing, compile, Rows(keys.pack(memory), keys))[is_labelled]
+            inputs = {"encoder_hidden_states": keys.pack(memory), "memory_packing": keys}
+            return self._run_packed(decoder, ids, packing, compile, **inputs, use_cache=False)[is_labelled]
 
         plain, head = partial(super().run_decoder, translator), head_of(translator)
         sample = [each[:PROBE_ROWS] for each in (ids, memory, memory_mask, labels)]
@@ -192,25 +192,18 @@ class FastXBridgeExecutor(XBridgeExecutor):
         views = [fast_layer(layer, compile, True, index, self.offloads) for index, layer in enumerate(layers)]
         return llm if views == layers else with_module(llm, self.layers_name, nn.ModuleList(views))
 
-    def _run_packed(self, stack: Any, ids: Tensor, packing: Packing, compile: bool, *memory: Rows) -> Tensor:
+    def _run_packed(self, stack: Any, ids: Tensor, packing: Packing, compile: bool, **inputs: Any) -> Tensor:
         """Runs the layers of a translator's encoder or decoder without their padding, and the rest of it as it is."""
 
-        def run_layers(compile: bool, own: Rows, memory: Rows | None = None) -> Tensor:
-            hidden, inputs = own.states, dict[str, Any](packing=own.packing)
-            if memory is not None:
-                inputs |= {"encoder_hidden_states": memory.states, "memory_packing": memory.packing, "use_cache": False}
-                if compile and torch.is_grad_enabled():
-                    hidden.requires_grad_()  # Later layers' inputs do too, and one graph should serve them all.
+        def run_layers(hidden: Tensor) -> Tensor:
+            hidden = packing.pack(hidden)
+            if compile and inputs and torch.is_grad_enabled():
+                hidden.requires_grad_()  # Later layers' inputs do too, and one graph should serve them all.
             for layer in stack.layers:
-                hidden = fast_layer(layer, compile, offload=self.offloads)(hidden, None, **inputs)
-            return hidden
+                hidden = fast_layer(layer, compile, offload=self.offloads)(hidden, None, packing=packing, **inputs)
+            return packing.unpack(hidden)
 
-        def run(hidden: Tensor) -> Tensor:
-            inputs = Rows(packing.pack(hidden), packing), *memory
-            fast, plain = partial(run_layers, compile), partial(run_layers, False)
-            return packing.unpack(replay_stack(stack.layers, fast, plain, inputs) if compile else plain(*inputs))
-
-        view = with_stack(stack, "layers", run)
+        view = with_stack(stack, "layers", run_layers)
         return view(input_ids=ids, attention_mask=unread_mask(ids), use_cache=False).last_hidden_state
 
 

@@ -119,37 +119,33 @@ def exact_newton_schulz(matrix):
 
 @pytest.mark.rounding
 def test_the_optimiser_equals_torchs_muon_and_adamw(cpu_has_bf16, monkeypatch):
-    """The reference is torch's Muon with an exact iteration. In bf16, ours may be as noisy as torch's own is."""
-    model, ids = make_model(head="corrected"), random_ids(4, 9)
-    start, exact, noisy = weights(model), copy.deepcopy(model), copy.deepcopy(model)
+    """Torch always iterates in bf16, whose noise in the small singular values grows to 8 to 22% of these updates.
 
-    def torchs_optimisers(twin):
-        named = dict(twin.named_parameters())
-        matrices = [named.pop(name) for name in list(named) if "_proj" in name]
-        rest = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in named.values()]
-        muon = torch.optim.Muon(matrices, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
-        return muon, torch.optim.AdamW(rest, 0.01, (0.9, 0.95))
-
-    others = MuonAdamW(model, lr=0.01, weight_decay=0.1), *torchs_optimisers(noisy)
-    exact_optimisers = torchs_optimisers(exact)
-    for _ in range(3):
-        model.zero_grad()
-        model(ids, labels=ids).loss.backward()
-        for mine, *theirs in zip(model.parameters(), exact.parameters(), noisy.parameters(), strict=True):
-            for weight in theirs:
-                weight.grad = mine.grad.clone()
-        for optimizer in others:
-            optimizer.step()
-        with monkeypatch.context() as patch:
-            patch.setattr("torch.optim._muon._zeropower_via_newtonschulz", lambda each, *_: exact_newton_schulz(each))
-            for optimizer in exact_optimisers:
-                optimizer.step()
-    for name, expected in weights(exact).items():
-        error, torchs_error, change = (
-            (each[name] - expected).norm() for each in (weights(model), weights(noisy), start)
+    Without bf16 instructions ours iterates in fp32, and so is held against the exact iteration, far more tightly.
+    """
+    if not cpu_has_bf16:
+        monkeypatch.setattr(
+            "torch.optim._muon._zeropower_via_newtonschulz", lambda matrix, *_: exact_newton_schulz(matrix)
         )
-        bound = 1e-4 * change if "_proj" not in name else 1.2 * torchs_error if cpu_has_bf16 else 1e-3 * change
-        assert error < bound, name
+    bound = 0.06 if cpu_has_bf16 else 1e-3
+    model, ids = make_model(head="corrected"), random_ids(4, 9)
+    start, twin = weights(model), copy.deepcopy(model)
+    named = dict(twin.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if "_proj" in name]
+    rest = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in named.values()]
+    ours = MuonAdamW(model, lr=0.01, weight_decay=0.1)
+    muon = torch.optim.Muon(matrices, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(rest, 0.01, (0.9, 0.95))
+    for _ in range(3):
+        model(ids, labels=ids).loss.backward()
+        for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            theirs.grad = mine.grad.clone()
+        for optimizer in (ours, muon, adamw):
+            optimizer.step()
+            optimizer.zero_grad()
+    for name, weight in weights(model).items():
+        expected = twin.state_dict()[name]
+        assert (weight - expected).norm() < (bound if "_proj" in name else 1e-4) * (expected - start[name]).norm()
 
 
 def test_an_overflowed_fp16_step_is_skipped():

@@ -65,17 +65,15 @@ class MuonAdamW(torch.optim.AdamW):
         return loss
 
     def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
-        beta, dtype, directions = group["muon_momentum"], fast_dtype(matrices[0].device), []
         for matrix in matrices:
             if not self.state[matrix]:  # AdamW looks for a "step" when it loads a state.
                 self.state[matrix] = {"step": torch.zeros(()), "momentum": torch.zeros_like(matrix)}
-            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - beta)
-            # This is Nesterov's direction up to a factor, which orthogonalising removes. `out` converts it too.
-            direction = torch.empty_like(matrix, dtype=dtype)
-            directions.append(torch.add(matrix.grad, momentum, alpha=beta / (1 - beta), out=direction))
-        nesterov = torch.stack(directions)
+        beta = group["muon_momentum"]
+        momenta = torch.stack([self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - beta) for matrix in matrices])
+        nesterov = torch.stack([matrix.grad for matrix in matrices]).lerp_(momenta, beta)
         # Under FSDP, each process orthogonalises the whole matrices, and keeps its own rows of the result.
-        updates = orthogonalise(nesterov.full_tensor() if isinstance(nesterov, DTensor) else nesterov)
+        whole = nesterov.full_tensor() if isinstance(nesterov, DTensor) else nesterov
+        updates = orthogonalise(whole.to(fast_dtype(whole.device))).to(whole.dtype)
         if isinstance(nesterov, DTensor):
             updates = distribute_tensor(updates, nesterov.device_mesh, nesterov.placements, src_data_rank=None)
         scale = ADAMW_UPDATE_RMS * max(matrices[0].shape) ** 0.5
@@ -91,6 +89,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = matrices.mT @ matrices if is_tall else matrices @ matrices.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        polynomial.diagonal(dim1=1, dim2=2).add_(linear)
-        matrices = matrices @ polynomial if is_tall else polynomial @ matrices
+        factors = (matrices, polynomial) if is_tall else (polynomial, matrices)
+        matrices = torch.baddbmm(matrices, *factors, beta=linear)
     return matrices
