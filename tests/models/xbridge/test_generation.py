@@ -206,6 +206,12 @@ def test_without_a_decoder_the_answer_is_the_llms(backbones):
         processor(TEXTS, "de", "fr")
 
 
+def test_passing_only_the_ids_names_the_remedy(backbones):
+    model, processor = backbones.bridge()
+    with pytest.raises(ValueError, match="Pass all that the processor returns"):
+        model.generate(processor(GERMAN[:1], "de", "fr")["input_ids"])
+
+
 def test_a_missing_target_language_is_an_error(backbones):
     model, processor = backbones.bridge()
     with pytest.raises(ValueError, match="Pass `tgt_lang`"):

@@ -35,9 +35,14 @@ class Prompt(NamedTuple):
     sentence_ids: Tensor | None
 
     @classmethod
-    def pop_from(cls, batch: dict[str, Any]) -> "Prompt":
-        if missing := [name for name in cls._fields[:3] if batch.get(name) is None]:
+    def check(cls, batch: dict[str, Any]) -> None:
+        needed = cls._fields[:3] if batch.get("input_ids") is None else (*cls._fields[:3], "attention_mask")
+        if missing := [name for name in needed if batch.get(name) is None]:
             raise ValueError(f"The batch has no `{missing[0]}`. Pass all that the processor returns, as `**inputs`.")
+
+    @classmethod
+    def pop_from(cls, batch: dict[str, Any]) -> "Prompt":
+        cls.check(batch)
         return cls(*(batch.pop(name, None) for name in cls._fields))
 
 
@@ -74,9 +79,9 @@ class XBridgeGenerationMixin(GenerationMixin):
     def generate(
         self,
         input_ids: Tensor,
-        attention_mask: Tensor,
-        prompt_ids: Tensor,
-        prompt_attention_mask: Tensor,
+        attention_mask: Tensor | None = None,
+        prompt_ids: Tensor | None = None,
+        prompt_attention_mask: Tensor | None = None,
         tgt_lang_ids: Tensor | None = None,
         tgt_lang_mask: Tensor | None = None,
         end_ids: Tensor | None = None,
@@ -123,6 +128,9 @@ class XBridgeGenerationMixin(GenerationMixin):
             ```
         """
         kwargs = {name: each for name, each in kwargs.items() if name not in LABEL_COLUMNS}  # Seq2SeqTrainer adds them.
+        kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask}
+        kwargs |= {"prompt_ids": prompt_ids, "prompt_attention_mask": prompt_attention_mask}
+        Prompt.check(kwargs)
         wants_dict = self.llm_generation_config(generation_config, dict(kwargs)).return_dict_in_generate
         decodes = tgt_lang_ids is not None
         if decodes and not self.config.has_decoder:
@@ -132,8 +140,6 @@ class XBridgeGenerationMixin(GenerationMixin):
                 "No target language is given. Pass `tgt_lang` to the processor, or `return_dict_in_generate=True` "
                 "here for the English answer alone."
             )
-        kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask}
-        kwargs |= {"prompt_ids": prompt_ids, "prompt_attention_mask": prompt_attention_mask}
         english: Any = self.generate_english(end_ids, generation_config, output_llm_states=decodes, **kwargs)
         ids, mask = english.english_sequences, english.english_mask
         sequences = None if self.config.has_decoder else ids
