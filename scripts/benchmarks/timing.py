@@ -41,7 +41,7 @@ class Measurement:
     unit: str
     seconds: float
     peak_gib: float | None
-    """On a GPU, the most memory in use during the timed part. On a CPU, the most that the process ever held."""
+    """On a GPU, the most memory allocated during the timed part. On a CPU, the most that the process ever held."""
     warm_up_seconds: float
     """The duration of the first calls, which compile and capture, and do not count."""
     work: Sequence[Work]
@@ -78,12 +78,6 @@ def apart(job: Callable[[], Any]) -> Any:
         return pool.submit(job).result()
 
 
-def held_by_graphs() -> int:
-    """Returns the bytes that CUDA graphs keep for their activations, which torch does not count as allocated."""
-    pooled = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
-    return sum(each["total_size"] - each["allocated_size"] for each in pooled)
-
-
 class Stopwatch:
     def __init__(self) -> None:
         self.created = now()
@@ -96,7 +90,7 @@ class Stopwatch:
     def stop(self) -> None:
         self.seconds = now() - self.started
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        self.peak_gib = (torch.cuda.max_memory_allocated() + held_by_graphs() if ON_GPU else resident) / 2**30
+        self.peak_gib = (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 2**30
 
     def measurement(self, items: float, unit: str, *work: Work) -> Measurement:
         warm_up = self.started - self.created
